@@ -1,0 +1,3 @@
+//! The tilehone command.
+
+fn main() {}

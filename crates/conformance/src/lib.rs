@@ -1,0 +1,1 @@
+//! One suite of operator tests for every back end.

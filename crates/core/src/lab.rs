@@ -1,0 +1,90 @@
+//! The primitives that measuring and verifying need from a device.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Dtype, Mem, MemMut, Result, Stream, WeightFormat, WeightLayout};
+
+/// A distribution of test data.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Random {
+    /// e4m3 codes of normal values with this deviation, saturated at 448. Never NaN.
+    E4m3(f32),
+    /// Uniform bytes from the first to the second, both included.
+    Bytes(u8, u8),
+    /// Uniform f32s from the first to the second.
+    Uniform(f32, f32),
+    /// Normal values with this deviation.
+    Normal(Dtype, f32),
+}
+
+/// One quantised matrix, row-major unless pre-shuffled, with ceil(size / block) scales along each axis.
+#[derive(Debug, Clone, Copy)]
+pub struct Matrix<'a> {
+    /// `rows * format.row_bytes(columns)` bytes.
+    pub codes: Mem<'a>,
+    /// `format.scale_bytes(rows, columns)` bytes.
+    pub scales: Mem<'a>,
+    /// What the codes and scales mean.
+    pub format: WeightFormat,
+    /// The order of the codes. Only FP8 may be pre-shuffled.
+    pub layout: WeightLayout,
+    /// Rows.
+    pub rows: usize,
+    /// Columns.
+    pub columns: usize,
+}
+
+/// The ceilings that a device was measured at.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Read bandwidth.
+    pub bytes_per_us: f64,
+    /// The rate of 8-bit matrix products (f32 ones on a CPU).
+    pub flops_per_us: f64,
+}
+
+/// The shape of a timed race.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Race {
+    /// Batches of calls to compare.
+    pub contestants: usize,
+    /// Timed turns of each.
+    pub rounds: usize,
+    /// Whether an untimed turn precedes each timed one, so that timing starts on a busy device.
+    pub lead_in: bool,
+}
+
+/// What [`Lab::repeat`] asks its caller to do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Step {
+    /// Enqueue the work on this stream. A GPU asks once, and captures a graph; a CPU asks on every turn.
+    Enqueue(Stream),
+    /// Set up the inputs of this turn.
+    Before(usize),
+    /// Inspect the results of this turn, which has finished.
+    After(usize),
+}
+
+/// The device's side of the tuner, `verify`, `bench` and the conformance suite.
+/// Each method starts after the default stream's work, and waits for its own.
+pub trait Lab: Send + Sync {
+    /// Fills `to`. One seed gives the same data every time, on one kind of device.
+    fn fill_random(&self, to: MemMut<'_>, values: Random, seed: u64) -> Result<()>;
+
+    /// `[vector][row]` dot products of the dequantised rows with `vectors`, `[vector][column]`, in plain f32.
+    /// Shares no code with the kernels that it judges.
+    fn product(&self, matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>>;
+
+    /// How many elements are NaN or infinite. Memory poisoned with 0xFF counts, so this finds unwritten output.
+    fn count_non_finite(&self, values: Mem<'_>, dtype: Dtype) -> Result<u64>;
+
+    /// Microseconds per turn, `[contestant][round]`. `enqueue(contestant, stream)` issues one turn's calls; a GPU
+    /// captures them in a graph once and replays it. Contestants take turns, so they share the clock's drift.
+    fn race(&self, race: Race, enqueue: &mut dyn FnMut(usize, Stream) -> Result<()>) -> Result<Vec<Vec<f64>>>;
+
+    /// Runs the same work `turns` times, as a server replays a captured graph.
+    fn repeat(&self, turns: usize, step: &mut dyn FnMut(Step) -> Result<()>) -> Result<()>;
+
+    /// Measures the ceilings, once per process.
+    fn limits(&self) -> Result<Limits>;
+}

@@ -1,0 +1,1 @@
+//! Turns a model's config or a server log into problems.

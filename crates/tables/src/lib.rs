@@ -1,0 +1,1 @@
+//! Reads, checks, merges, looks up and writes tuning tables.

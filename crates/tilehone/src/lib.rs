@@ -1,0 +1,1 @@
+//! Low-precision kernels for LLM inference, tuned to the model being served.

@@ -1,0 +1,1 @@
+//! Searches, verifies and times kernels on any back end.
