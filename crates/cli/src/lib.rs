@@ -1,1 +1,91 @@
-//! The tilehone command.
+//! The tilehone command, as a library, so that the binary and the Python package share it.
+//!
+//! Results go to stdout, progress and warnings to stderr. The exit status is 0 if all is well, 1 if the answer is no
+//! (findings, misses, mismatches), and 2 for bad usage or unreadable input.
+
+mod device;
+mod log;
+mod model;
+mod options;
+mod output;
+mod table;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+use tilehone_core::Result;
+
+/// Low-precision kernels for LLM inference, tuned to the model being served.
+#[derive(Parser)]
+#[command(name = "tilehone", bin_name = "tilehone", version)]
+#[command(after_help = "Exit status: 0 fine; 1 findings, misses or mismatches; 2 bad usage or unreadable input.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Model(model::Command),
+    #[command(flatten)]
+    Device(Box<device::Command>),
+    #[command(flatten)]
+    Table(table::Command),
+}
+
+/// What a command that ran to its end found.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Answer {
+    /// All is well: exit status 0.
+    Yes,
+    /// There are findings, misses or mismatches: exit status 1.
+    No,
+}
+
+impl From<bool> for Answer {
+    fn from(fine: bool) -> Self {
+        if fine { Self::Yes } else { Self::No }
+    }
+}
+
+impl Command {
+    fn run(self) -> Result<Answer> {
+        match self {
+            Self::Model(command) => command.run(),
+            Self::Device(command) => command.run(),
+            Self::Table(command) => command.run(),
+        }
+    }
+}
+
+/// Runs a command line, whose first item is the program's name, and returns the exit status.
+pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            // The only way to fail is a closed stream, and then there is nobody to tell.
+            let _ = usage.print();
+            return if usage.use_stderr() { 2 } else { 0 };
+        }
+    };
+    log::to_stderr();
+    match cli.command.run() {
+        Ok(Answer::Yes) => 0,
+        Ok(Answer::No) => 1,
+        Err(error) => {
+            output::note(format_args!("error: {error}"));
+            2
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_two_flags_clash() {
+        super::Cli::command().debug_assert();
+    }
+}

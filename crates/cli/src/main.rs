@@ -1,3 +1,7 @@
 //! The tilehone command.
 
-fn main() {}
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    tilehone_cli::run(std::env::args_os()).into()
+}

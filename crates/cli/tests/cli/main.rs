@@ -1,0 +1,4 @@
+//! Runs the `tilehone` binary as its users do.
+
+mod frame;
+mod support;
