@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dtype, Mem, MemMut, Result, Stream, WeightFormat, WeightLayout};
+use crate::{Dtype, Error, Mem, MemMut, Place, Result, Stream, WeightFormat, WeightLayout};
 
 /// A distribution of test data.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -32,6 +32,23 @@ pub struct Matrix<'a> {
     pub rows: usize,
     /// Columns.
     pub columns: usize,
+}
+
+impl Matrix<'_> {
+    /// Checks the operands of a [`Lab::product`] at `place`, and counts the vectors.
+    pub fn check(&self, place: Place, vectors: &[f32]) -> Result<usize> {
+        let Self { rows, columns, format, .. } = *self;
+        if columns == 0 || !vectors.len().is_multiple_of(columns) {
+            return Err(Error::operand("vectors", format!("holds {} values, for rows of {columns}", vectors.len())));
+        }
+        let tiled = format == WeightFormat::Fp8 && rows.is_multiple_of(16) && columns.is_multiple_of(16);
+        if self.layout == WeightLayout::Preshuffled && !tiled {
+            return Err(Error::operand("codes", format!("cannot be pre-shuffled as {rows} x {columns} {format:?}")));
+        }
+        self.codes.expect("codes", place, rows * format.row_bytes(columns))?;
+        self.scales.expect("scales", place, format.scale_bytes(rows, columns))?;
+        Ok(vectors.len() / columns)
+    }
 }
 
 /// The ceilings that a device was measured at.

@@ -3,8 +3,10 @@
 //! Everything here is shared by the tables, the tuner and the back ends, and none of it touches a device.
 #![forbid(unsafe_code)]
 
+pub mod accuracy;
 mod backend;
 mod error;
+mod formats;
 mod gemm;
 mod kernel;
 mod lab;
@@ -12,9 +14,12 @@ mod memory;
 mod moe;
 mod problem;
 mod quantize;
+pub mod reference;
+pub mod shuffle;
 
 pub use backend::{Backend, DeviceInfo, Queue};
 pub use error::{Error, Result};
+pub use formats::{E2m1, E4m3, E8m0};
 pub use gemm::{Bias, GemmArgs, GemmInput, GemmPlan, GemmSpec};
 pub use kernel::{Candidate, Catalog, Entry, Kernel, Libtype, Role};
 pub use lab::{Lab, Limits, Matrix, Race, Random, Step};
