@@ -1,0 +1,268 @@
+//! A problem of any family, as tables spell it, and its translation to and from the problems that we run.
+
+use std::fmt;
+
+use tilehone_core::{
+    Activation, ActivationFormat, Dtype, Error, GemmProblem, MoeProblem, Problem, Result, Target, WeightFormat,
+    WeightLayout,
+};
+
+use crate::Family;
+use crate::cell::{self, Kind};
+
+const BF16: &str = "torch.bfloat16";
+const F16: &str = "torch.float16";
+pub(crate) const FP8: &str = "torch.float8_e4m3fn";
+pub(crate) const FNUZ: &str = "torch.float8_e4m3fnuz";
+const FP4: &str = "torch.float4_e2m1fn_x2";
+const BLOCK_SCALES: &str = "QuantType.per_1x128";
+const MX_SCALES: &str = "QuantType.per_1x32";
+
+/// Whether `target` is an AMD GPU, for which lookup follows AITER's rules.
+pub fn is_amd(target: &Target) -> bool {
+    target.gfx.starts_with("gfx")
+}
+
+/// The key columns of a row, less the target. Unlike a [`Problem`], it can be of any family and format.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Key {
+    family: Family,
+    /// The cells in their one spelling, each followed by a comma. The token count's is empty.
+    shape: String,
+    tokens: usize,
+}
+
+impl Key {
+    /// A key from its cells, in the order of [`Family::key_columns`].
+    pub fn new(family: Family, cells: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        Self::read(family, &Self::kinds(family), cells).map_err(Error::Input)
+    }
+
+    pub(crate) fn kinds(family: Family) -> Vec<Kind> {
+        family.key_columns().iter().map(|column| Kind::of(column)).collect()
+    }
+
+    pub(crate) fn read(
+        family: Family,
+        kinds: &[Kind],
+        cells: impl IntoIterator<Item = impl AsRef<str>>,
+    ) -> std::result::Result<Self, String> {
+        let mut key = Self { family, shape: String::with_capacity(kinds.len() * 12), tokens: 0 };
+        let mut cells = cells.into_iter();
+        let mut elements = Some(1_usize);
+        let token_column = family.token_column();
+        for (&column, &kind) in family.key_columns().iter().zip(kinds) {
+            let cell = cells.next();
+            let cell = cell.as_ref().map_or("", AsRef::as_ref);
+            let named = |problem| format!("{column} {problem}");
+            // Grouped MoE rows leave a cell blank, or `topk` at -1, to match any value.
+            if family == Family::GroupedFmoe && (cell.is_empty() || (column, cell) == ("topk", "-1")) {
+                key.shape += cell;
+            } else if token_column == Some(column) {
+                key.tokens = cell::size(cell).map_err(named)?;
+            } else {
+                let cell = kind.canonical(cell).map_err(named)?;
+                if kind == Kind::Size {
+                    elements = elements.and_then(|product| product.checked_mul(cell.parse().ok()?));
+                }
+                key.shape += &cell;
+            }
+            key.shape.push(',');
+        }
+        let tokens = if family.is_moe() { 1 } else { key.tokens };
+        match elements.and_then(|product| product.checked_mul(tokens)) {
+            Some(_) => Ok(key),
+            None => Err(format!("the product of the sizes in {key} overflows 64 bits")),
+        }
+    }
+
+    /// The family.
+    pub fn family(&self) -> Family {
+        self.family
+    }
+
+    /// M, or the token count; 0 in a family that has neither.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// The same shape at another token count.
+    #[must_use]
+    pub fn with_tokens(&self, tokens: usize) -> Self {
+        Self { tokens, ..self.clone() }
+    }
+
+    /// The same key with one cell changed.
+    pub fn with(&self, column: &str, cell: &str) -> Result<Self> {
+        let one = self.with_tokens(self.tokens.max(1));
+        let cells = one.cells().map(|(name, old)| if name == column { cell.to_owned() } else { old });
+        let changed = Self::new(self.family, cells)?;
+        Ok(if self.family.token_column() == Some(column) { changed } else { changed.with_tokens(self.tokens) })
+    }
+
+    /// Equal for keys of one family that differ only in their token count.
+    pub(crate) fn shape(&self) -> &str {
+        &self.shape
+    }
+
+    /// The cell in a key column other than the token count's.
+    pub fn get(&self, column: &str) -> Option<&str> {
+        let index = self.family.key_columns().iter().position(|&name| name == column)?;
+        self.shape.split(',').nth(index)
+    }
+
+    /// The size in a key column other than the token count's.
+    pub fn size(&self, column: &str) -> Option<usize> {
+        self.get(column)?.parse().ok()
+    }
+
+    /// Each key column with its cell.
+    pub fn cells(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let token_column = self.family.token_column();
+        self.family.key_columns().iter().zip(self.shape.split(',')).map(move |(&column, cell)| {
+            (column, if token_column == Some(column) { self.tokens.to_string() } else { cell.to_owned() })
+        })
+    }
+
+    /// The key in words, less the token count: `N=7168 K=2048`.
+    pub fn describe_shape(&self) -> String {
+        self.describe(self.family.token_column())
+    }
+
+    fn describe(&self, except: Option<&str>) -> String {
+        let cells = self.cells().filter(|(column, _)| Some(*column) != except);
+        let word = |(column, cell): (&str, String)| format!("{column}={}", cell.rsplit('.').next().unwrap_or_default());
+        crate::text::printable(&cells.map(word).collect::<Vec<_>>().join(" "))
+    }
+
+    /// Floating-point operations in one call, if the key gives them.
+    pub fn flops(&self) -> Option<f64> {
+        let cells = self.family.key_columns().iter().zip(self.shape.split(','));
+        let mut flops = 2.0 * self.tokens as f64;
+        for (&column, cell) in cells {
+            flops *= match column {
+                "B" | "N" | "K" | "b" | "n" | "k" | "topk" | "model_dim" | "inter_dim" => {
+                    cell.parse::<usize>().ok()? as f64
+                }
+                "use_g1u1" if cell == "1" => 3.0,
+                "use_g1u1" => 2.0,
+                _ => 1.0,
+            };
+        }
+        (flops > 0.0).then_some(flops)
+    }
+
+    /// The problem that we run for this key. The error says why there is none.
+    pub fn problem(&self) -> Result<Problem> {
+        let size = |column| self.size(column).unwrap_or(0);
+        let gemm = |layout| Problem::Gemm(GemmProblem { m: self.tokens, n: size("N"), k: size("K"), layout });
+        let problem = match self.family {
+            Family::Blockscale => gemm(WeightLayout::Plain),
+            Family::BlockscalePreshuffled => gemm(WeightLayout::Preshuffled),
+            Family::Fmoe => Problem::Moe(self.moe().map_err(Error::Unsupported)?),
+            other => {
+                let runs = "it runs FP8 block-scale GEMM and fused MoE";
+                return Err(Error::Unsupported(format!("tilehone has no kernels for the {other} family; {runs}")));
+            }
+        };
+        problem.validate().map(|()| problem)
+    }
+
+    fn moe(&self) -> std::result::Result<MoeProblem, String> {
+        let cell = |column| self.get(column).unwrap_or_default();
+        let size = |column| self.size(column).unwrap_or(0);
+        let refuse = |column, reason: &str| format!("{column} is {}, but tilehone {reason}", cell(column));
+        if let Some(column) = ["q_dtype_w", "q_dtype_a"].into_iter().find(|column| cell(column) == FNUZ) {
+            return Err(refuse(column, &format!("does not run FNUZ, the FP8 of AMD's gfx942; it runs {FP8}")));
+        }
+        if cell("use_g1u1") == "0" {
+            return Err(refuse("use_g1u1", "runs only gated experts, with use_g1u1=1"));
+        }
+        let activation = match cell("act_type") {
+            "ActivationType.Silu" => Activation::Silu,
+            "ActivationType.Gelu" => Activation::Gelu,
+            "ActivationType.Swiglu" => Activation::Swiglu,
+            _ => return Err(refuse("act_type", "runs only Silu, Gelu and Swiglu")),
+        };
+        let dtype = match cell("dtype") {
+            BF16 => Dtype::Bf16,
+            F16 => Dtype::F16,
+            _ => return Err(refuse("dtype", &format!("runs only {BF16} and {F16}"))),
+        };
+        let weights = match (cell("q_dtype_w"), cell("q_type")) {
+            (FP8, BLOCK_SCALES | "QuantType.per_128x128") => WeightFormat::Fp8,
+            (FP8, MX_SCALES) => WeightFormat::Mxfp8,
+            (FP4, MX_SCALES) => WeightFormat::Mxfp4,
+            (FP8, _) => return Err(refuse("q_type", "runs FP8 experts only with per_1x128 or per_1x32 scales")),
+            (FP4, _) => return Err(refuse("q_type", "runs FP4 experts only with per_1x32 scales")),
+            (BF16 | F16 | "torch.float32", _) => return Err(refuse("q_dtype_w", "does not run unquantised experts")),
+            ("torch.int4", _) => return Err(refuse("q_dtype_w", "does not run INT4 experts")),
+            _ => return Err(refuse("q_dtype_w", &format!("runs only experts in {FP8} or {FP4}"))),
+        };
+        let is_named = |format: &&ActivationFormat| match format {
+            ActivationFormat::Unquantized => matches!(cell("q_dtype_a"), BF16 | F16),
+            &&other => activation_dtype(other, dtype) == cell("q_dtype_a"),
+        };
+        let Some(&activations) = weights.activations().iter().find(is_named) else {
+            let names: Vec<_> = weights.activations().iter().map(|&format| activation_dtype(format, dtype)).collect();
+            return Err(refuse("q_dtype_a", &format!("runs these weights only with {}", names.join(" or "))));
+        };
+        Ok(MoeProblem {
+            token: self.tokens,
+            model_dim: size("model_dim"),
+            inter_dim: size("inter_dim"),
+            expert: size("expert"),
+            topk: size("topk"),
+            activation,
+            dtype,
+            activations,
+            weights,
+            doweight_stage1: cell("doweight_stage1") == "1",
+        })
+    }
+}
+
+const fn dtype_name(dtype: Dtype) -> &'static str {
+    match dtype {
+        Dtype::Bf16 => BF16,
+        Dtype::F16 => F16,
+        Dtype::F32 => "torch.float32",
+    }
+}
+
+const fn activation_dtype(format: ActivationFormat, dtype: Dtype) -> &'static str {
+    match format {
+        ActivationFormat::Fp8 | ActivationFormat::Mxfp8 => FP8,
+        ActivationFormat::Mxfp4 => FP4,
+        ActivationFormat::Unquantized => dtype_name(dtype),
+    }
+}
+
+impl From<&Problem> for Key {
+    fn from(problem: &Problem) -> Self {
+        let shape = match problem {
+            Problem::Gemm(gemm) => format!(",{},{},", gemm.n, gemm.k),
+            Problem::Moe(moe) => {
+                let (weights, scales) = match moe.weights {
+                    WeightFormat::Fp8 => (FP8, BLOCK_SCALES),
+                    WeightFormat::Mxfp8 => (FP8, MX_SCALES),
+                    WeightFormat::Mxfp4 => (FP4, MX_SCALES),
+                };
+                let MoeProblem { model_dim, inter_dim, expert, topk, activation, .. } = moe;
+                let (dtype, activations) = (dtype_name(moe.dtype), activation_dtype(moe.activations, moe.dtype));
+                format!(
+                    ",{model_dim},{inter_dim},{expert},{topk},ActivationType.{activation:?},{dtype},{activations},\
+                     {weights},{scales},1,{},",
+                    u8::from(moe.doweight_stage1)
+                )
+            }
+        };
+        Self { family: Family::of(problem), shape, tokens: problem.tokens() }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.describe(None))
+    }
+}

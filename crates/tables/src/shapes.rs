@@ -1,0 +1,145 @@
+//! Shape lists: the tuner's input, and the output of `shapes`, `coverage` and `TILEHONE_RECORD`.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use tilehone_core::{Error, Problem, Result};
+
+use crate::discover::{csv_files, expand, file_name, is_shape_list};
+use crate::edit::{self, Edits};
+use crate::origin::file_error;
+use crate::{Family, Key, Origin, Sheet, atomic, sheet};
+
+/// A row of a shape list.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Listed {
+    /// The shape.
+    pub key: Key,
+    /// Where it first appears.
+    pub origin: Origin,
+}
+
+impl Listed {
+    /// The problem that we run for it. The error gives the file and line.
+    pub fn problem(&self) -> Result<Problem> {
+        self.key.problem().map_err(|error| Error::Unsupported(format!("{}: {error}", self.origin)))
+    }
+}
+
+/// The shape lists among `paths`. A folder stands for the CSV files in it and in its `model_configs/` that have
+/// `untuned` in their names or, if none has, for all that are not tuned tables.
+pub fn files(paths: &[impl AsRef<Path>]) -> Result<Vec<PathBuf>> {
+    expand(paths, |folder| {
+        let mut files = csv_files(folder)?;
+        let any_named = files.iter().any(|path| is_shape_list(path));
+        files.retain(|path| if any_named { is_shape_list(path) } else { Family::of_file(path).is_none() });
+        if files.is_empty() {
+            return Err(file_error(folder, "the folder has no shape list, such as `a8w8_blockscale_untuned_gemm.csv`"));
+        }
+        Ok(files)
+    })
+}
+
+/// The shapes in files and folders, in order and each once. A tuned table is read as the list of its keys.
+/// A GEMM list is of pre-shuffled weights if `preshuffle` is set or its name says `bpreshuffle`.
+pub fn read(paths: &[impl AsRef<Path>], preshuffle: bool) -> Result<Vec<Listed>> {
+    let mut listed = Vec::new();
+    for file in files(paths)? {
+        listed.extend(parse(&Sheet::read(&file)?, preshuffle)?);
+    }
+    let mut seen = HashSet::new();
+    listed.retain(|shape| seen.insert(shape.key.clone()));
+    Ok(listed)
+}
+
+/// As [`read`], for a list that must hold only problems that we run.
+pub fn read_problems(paths: &[impl AsRef<Path>], preshuffle: bool) -> Result<Vec<(Problem, Origin)>> {
+    let mut problems = Vec::new();
+    let mut seen = HashSet::new();
+    for shape in read(paths, preshuffle)? {
+        let problem = shape.problem()?;
+        if seen.insert(problem) {
+            problems.push((problem, shape.origin));
+        }
+    }
+    Ok(problems)
+}
+
+/// Every row of one list, repeats included.
+pub fn parse(sheet: &Sheet, preshuffle: bool) -> Result<Vec<Listed>> {
+    // The header gives the operator. The name can only choose among the families that have such a header.
+    let by_header = Family::of_header(sheet, preshuffle);
+    let name = file_name(sheet.path()).replace("untuned", "tuned");
+    let by_name = Family::of_file(Path::new(&name))
+        .filter(|family| !family.is_ours() && family.key_columns().iter().all(|column| sheet.column(column).is_some()));
+    rows(sheet, by_name.unwrap_or(by_header))
+}
+
+fn rows(sheet: &Sheet, family: Family) -> Result<Vec<Listed>> {
+    let what = if family.is_moe() { "a list of MoE shapes" } else { "a list of GEMM shapes" };
+    let columns = sheet.require(family.key_columns(), what)?;
+    let kinds = Key::kinds(family);
+    let read = |record: sheet::Record<'_>| {
+        sheet.check_width(&record)?;
+        let origin = sheet.origin(record.line);
+        match Key::read(family, &kinds, columns.iter().map(|&column| record.cell(column))) {
+            Ok(key) => Ok(Listed { key, origin }),
+            Err(_) if columns.iter().any(|&column| column >= record.cells.len()) => Err(sheet.wrong_width(&record)),
+            Err(problem) => Err(origin.error(problem)),
+        }
+    };
+    sheet.records().map(read).collect()
+}
+
+/// Writes a list of `family` anew, atomically. Keys of other families, repeats and empty batches are left out.
+pub fn write(path: &Path, family: Family, keys: &[Key]) -> Result<()> {
+    atomic::replace_file(path, &extended(path, Vec::new(), family, keys)?.0)
+}
+
+/// Adds the keys of `family` that a list lacks, atomically and under a lock. Returns how many those were.
+pub fn append(path: &Path, family: Family, keys: &[Key]) -> Result<usize> {
+    let mut added = 0;
+    atomic::update(path, |old| {
+        let new;
+        (new, added) = extended(path, old, family, keys)?;
+        Ok(new)
+    })?;
+    Ok(added)
+}
+
+/// Adds each key to its family's list in `folder`. Returns those lists, each with the number of rows that it gained.
+pub fn record(folder: &Path, keys: &[Key]) -> Result<Vec<(PathBuf, usize)>> {
+    let families = Family::ALL.into_iter().filter(|&family| keys.iter().any(|key| key.family() == family));
+    families
+        .map(|family| {
+            let path = folder.join(format!("{}.csv", family.untuned_name()));
+            append(&path, family, keys).map(|added| (path, added))
+        })
+        .collect()
+}
+
+fn extended(path: &Path, old: Vec<u8>, family: Family, keys: &[Key]) -> Result<(Vec<u8>, usize)> {
+    let sheet = edit::open(path, old, &family.key_columns().join(","))?;
+    let mut seen: HashSet<Key> = rows(&sheet, family)?.into_iter().map(|shape| shape.key).collect();
+    let before = seen.len();
+    let mut edits = Edits::new(&sheet);
+    let is_listable = |key: &&Key| key.family() == family && (key.tokens() > 0 || family.token_column().is_none());
+    for key in keys.iter().filter(is_listable).filter(|&key| seen.insert(key.clone())) {
+        let mut cells = vec![String::new(); sheet.columns().len()];
+        for (name, cell) in key.cells() {
+            if let Some(column) = sheet.column(name) {
+                cells[column] = spelled(family, name, cell);
+            }
+        }
+        edits.append(edits.line(cells));
+    }
+    Ok((edits.finish(), seen.len() - before))
+}
+
+/// AITER's bf16 lists spell flags as Python does.
+fn spelled(family: Family, column: &str, cell: String) -> String {
+    match (family, column) {
+        (Family::Bf16, "bias" | "scaleAB" | "bpreshuffle") => if cell == "1" { "True" } else { "False" }.into(),
+        _ => cell,
+    }
+}

@@ -1,0 +1,188 @@
+//! One tuned table of any family, read row by row.
+
+use std::path::Path;
+
+use tilehone_core::{Result, Target};
+
+use crate::cell::{self, Kind};
+use crate::{Family, Key, Origin, Record, Sheet};
+
+/// A tuned table of any family and for any targets.
+#[derive(Debug, Clone)]
+pub struct Table {
+    sheet: Sheet,
+    family: Family,
+    key: Vec<usize>,
+    kinds: Vec<Kind>,
+    kernels: Vec<usize>,
+    gfx: Option<usize>,
+    cu_num: Option<usize>,
+    us: Option<usize>,
+    tag: Option<usize>,
+    run_1stage: Option<usize>,
+}
+
+/// A row whose key could be read.
+#[derive(Debug, Clone)]
+pub struct TableRow<'a> {
+    /// The table that holds it.
+    pub table: &'a Table,
+    /// The cells.
+    pub record: Record<'a>,
+    /// The device. `cu_num` is 0 in the family that has none, and `gfx` is empty if neither column gives it.
+    pub target: Target,
+    /// The problem.
+    pub key: Key,
+}
+
+impl Table {
+    /// Reads a file. Its name gives the family, or else its header does.
+    pub fn read(path: &Path) -> Result<Self> {
+        Self::from_sheet(Sheet::read(path)?, false)
+    }
+
+    /// As [`Table::read`]. `preshuffle` gives the family of a GEMM table whose name does not.
+    pub fn from_sheet(sheet: Sheet, preshuffle: bool) -> Result<Self> {
+        let family = Family::of_file(sheet.path()).unwrap_or_else(|| Family::of_header(&sheet, preshuffle));
+        Self::new(sheet, family)
+    }
+
+    /// Reads `sheet` as a table of `family`. A file with no text has no rows.
+    pub fn new(sheet: Sheet, family: Family) -> Result<Self> {
+        let (key_columns, kernel_columns) = (family.key_columns(), family.kernel_columns());
+        let mut key = Vec::new();
+        let mut kernels = Vec::new();
+        if !sheet.columns().is_empty() {
+            let target = if family.has_cu_num() { "cu_num" } else { "gfx" };
+            let mut names = [key_columns, kernel_columns, &[target]].concat();
+            names.extend(
+                ["gfx", "us", "_tag"].into_iter().filter(|&name| name != target && sheet.column(name).is_some()),
+            );
+            let found = sheet.require(&names, &format!("a table of the {family} family"))?;
+            key = found[..key_columns.len()].to_vec();
+            kernels = found[key_columns.len()..][..kernel_columns.len()].to_vec();
+        }
+        Ok(Self {
+            family,
+            key,
+            kinds: Key::kinds(family),
+            kernels,
+            gfx: sheet.column("gfx"),
+            cu_num: sheet.column("cu_num").filter(|_| family.has_cu_num()),
+            us: sheet.column("us"),
+            tag: sheet.column("_tag"),
+            run_1stage: sheet.column("run_1stage"),
+            sheet,
+        })
+    }
+
+    /// The file.
+    pub fn sheet(&self) -> &Sheet {
+        &self.sheet
+    }
+
+    /// The family.
+    pub fn family(&self) -> Family {
+        self.family
+    }
+
+    /// Each row, or the file and line of one whose key cannot be read.
+    pub fn rows(&self) -> impl Iterator<Item = Result<TableRow<'_>>> {
+        self.sheet.records().map(|record| self.checked_row(record))
+    }
+
+    pub(crate) fn checked_row<'a>(&'a self, record: Record<'a>) -> Result<TableRow<'a>> {
+        self.sheet.check_width(&record)?;
+        let line = record.line;
+        self.row(record).map_err(|problem| self.sheet.origin(line).error(problem))
+    }
+
+    pub(crate) fn row<'a>(&'a self, record: Record<'a>) -> std::result::Result<TableRow<'a>, String> {
+        let cu_num = match self.cu_num.map(|column| record.cell(column)) {
+            Some("") if self.family == Family::GroupedFmoe => 0,
+            Some(cell) => cell::size(cell).map_err(|problem| format!("cu_num {problem}"))?,
+            None => 0,
+        };
+        let gfx = match self.gfx_cell(&record) {
+            "" | "0" => implied_gfx(cu_num).to_owned(),
+            name if cell::is_word(name) => name.to_ascii_lowercase(),
+            other => return Err(format!("gfx {}", cell::must_be(other, "a name such as gfx950 or sm90_h100"))),
+        };
+        let key = Key::read(self.family, &self.kinds, self.key.iter().map(|&column| record.cell(column)))?;
+        Ok(TableRow { table: self, record, target: Target { gfx, cu_num }, key })
+    }
+
+    fn gfx_cell<'a>(&self, record: &'a Record<'_>) -> &'a str {
+        self.gfx.map_or("", |column| record.cell(column))
+    }
+
+    /// Whether a record is for an AMD GPU, as far as its `gfx` shows.
+    pub(crate) fn is_for_amd(&self, record: &Record<'_>) -> bool {
+        let gfx = self.gfx_cell(record);
+        matches!(gfx, "" | "0") || gfx.get(..3).is_some_and(|start| start.eq_ignore_ascii_case("gfx"))
+    }
+
+    /// Whether a record has every cell. A final `_tag` may be left off, unless that hides the loss of another cell.
+    pub(crate) fn is_whole(&self, record: &Record<'_>) -> bool {
+        let width = self.sheet.columns().len();
+        let lacks_only_tag = self.tag == Some(record.cells.len()) && record.cells.len() + 1 == width;
+        record.cells.len() == width || lacks_only_tag && record.cells.last().is_some_and(|cell| !cell.is_empty())
+    }
+}
+
+/// The architecture that AITER infers where a table has no `gfx`.
+pub(crate) const fn implied_gfx(cu_num: usize) -> &'static str {
+    match cu_num {
+        256 => "gfx950",
+        80 | 304 => "gfx942",
+        _ => "",
+    }
+}
+
+impl TableRow<'_> {
+    /// The file and line.
+    pub fn origin(&self) -> Origin {
+        self.table.sheet.origin(self.record.line)
+    }
+
+    /// The cell in a column; empty if there is none.
+    pub fn get(&self, column: &str) -> &str {
+        self.at(self.table.sheet.column(column))
+    }
+
+    pub(crate) fn at(&self, column: Option<usize>) -> &str {
+        column.map_or("", |column| self.record.cell(column))
+    }
+
+    /// The number in a column.
+    pub fn number(&self, column: &str) -> Option<f64> {
+        cell::number(self.get(column))
+    }
+
+    /// Microseconds per call, if the row holds a valid time.
+    pub fn us(&self) -> Option<f64> {
+        cell::number(self.at(self.table.us)).filter(|us| us.is_finite() && *us > 0.0)
+    }
+
+    /// The `_tag` cell.
+    pub fn tag(&self) -> &str {
+        self.at(self.table.tag)
+    }
+
+    /// Whether the row is one of our `fallback` rows or AITER's `flydsl_fallback` ones, which have keys of their own.
+    pub fn is_fallback(&self) -> bool {
+        let is_ours = !crate::is_amd(&self.target) && !self.target.gfx.is_empty();
+        self.tag().eq_ignore_ascii_case(if is_ours { "fallback" } else { "flydsl_fallback" })
+    }
+
+    /// Whether one kernel does a whole MoE.
+    pub fn is_one_stage(&self) -> bool {
+        self.table.run_1stage.is_some_and(|column| cell::flag(self.record.cell(column)) == Some(true))
+    }
+
+    /// The names of the kernels that run.
+    pub fn kernels(&self) -> impl Iterator<Item = &str> {
+        let count = if self.is_one_stage() { 1 } else { 2 };
+        self.table.kernels.iter().take(count).map(|&column| self.record.cell(column))
+    }
+}

@@ -1,0 +1,196 @@
+//! The rows for our devices, gathered from layers of tables.
+
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::path::{Path, PathBuf};
+
+use tilehone_core::{Kernel, Libtype, Problem, Result, Target};
+
+use crate::cell::must_be;
+use crate::{Family, Origin, Sheet, Table, TableRow, discover, paths_from_env};
+
+const BUILT_IN: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
+/// A broken file could otherwise fill a server's log.
+const MOST_WARNINGS_LOGGED: usize = 50;
+
+/// A tuned row for one of our devices.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Row {
+    /// The device that measured it.
+    pub target: Target,
+    /// The key.
+    pub problem: Problem,
+    /// The choice. Whether the registry still has it is for the caller to ask.
+    pub kernel: Kernel,
+    /// Microseconds per call; `None` in a row that was written by hand.
+    pub us: Option<f64>,
+    /// Whether it serves only where the key's winner cannot.
+    pub fallback: bool,
+    /// The file and line.
+    pub origin: Origin,
+}
+
+impl Row {
+    fn read(row: &TableRow<'_>) -> Result<Self> {
+        let origin = row.origin();
+        let sheet = row.table.sheet();
+        if sheet.columns().iter().skip(row.record.cells.len()).any(|name| !matches!(name.as_str(), "" | "_tag")) {
+            return Err(sheet.wrong_width(&row.record));
+        }
+        let problem = row.key.problem().map_err(|error| origin.error(error))?;
+        let names: Vec<&str> = row.kernels().collect();
+        let Some(libtype) = Libtype::of_kernel(names[0]) else {
+            let expected = "one of the names that `tilehone kernels` lists";
+            return Err(origin.error(format_args!("the kernel {}", must_be(names[0], expected))));
+        };
+        let us = row.us();
+        if us.is_none() && !row.get("us").is_empty() && row.number("us") != Some(0.0) {
+            return Err(origin.error(format_args!("us {}", must_be(row.get("us"), "a time in microseconds"))));
+        }
+        let kernel = Kernel { libtype, name: names[0].into(), name2: names.get(1).map(|&name| name.into()) };
+        Ok(Self { target: row.target.clone(), problem, kernel, us, fallback: row.is_fallback(), origin })
+    }
+
+    fn time(&self) -> String {
+        self.us.map_or_else(|| "untimed".into(), |us| format!("{us} us"))
+    }
+}
+
+/// The tuned rows for our devices. Rows for AMD GPUs are passed over.
+///
+/// A later layer's row wins over an earlier one's. Within a layer, the faster of two rows with one key wins, with a
+/// warning. A bad row or file is skipped with a warning, and the others still serve.
+#[derive(Debug, Clone, Default)]
+pub struct Tables {
+    /// In the order of reading, each with its layer.
+    rows: Vec<(usize, Row)>,
+    /// Positions in `rows` by shape, which is a problem with no tokens. Rows with one key come best first.
+    shapes: HashMap<Problem, Vec<usize>>,
+    files: Vec<PathBuf>,
+    warnings: Vec<String>,
+}
+
+impl Tables {
+    /// The tables built into the program, then those of `TILEHONE_TABLES`, then the files and folders in `extra`.
+    pub fn load(extra: &[PathBuf]) -> Result<Self> {
+        Self::built_in().with(&paths_from_env()?, false)?.with(extra, false)
+    }
+
+    /// The tables built into the program.
+    pub fn built_in() -> Self {
+        let open = |&(name, bytes): &(&str, &[u8])| {
+            Table::from_sheet(Sheet::parse(&Path::new("<built-in>").join(name), bytes.to_vec())?, false)
+        };
+        Self::default().with_tables(BUILT_IN.iter().map(open))
+    }
+
+    /// Only the tables in these files and folders.
+    pub fn read(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        Self::default().with(paths, false)
+    }
+
+    /// Adds a layer. `preshuffle` gives the family of a GEMM table whose name does not.
+    ///
+    /// # Errors
+    /// If a path is missing, or a file that `paths` names itself is no table.
+    pub fn with(self, paths: &[impl AsRef<Path>], preshuffle: bool) -> Result<Self> {
+        let mut tables = Vec::new();
+        for file in discover(paths)?.iter().filter(|file| Family::of_file(file).is_none_or(Family::is_ours)) {
+            let table = Sheet::read(file).and_then(|sheet| Table::from_sheet(sheet, preshuffle));
+            tables.push(if paths.iter().any(|path| path.as_ref() == file) { Ok(table?) } else { table });
+        }
+        Ok(self.with_tables(tables))
+    }
+
+    /// Adds a layer of tables that are already read. An error becomes a warning.
+    pub fn with_tables(mut self, tables: impl IntoIterator<Item = Result<Table>>) -> Self {
+        let layer = self.rows.last().map_or(0, |(layer, _)| layer + 1);
+        let mut seen = HashMap::new();
+        for table in tables {
+            let Ok(table) = table.inspect_err(|error| self.warn(format!("{error}; the file is skipped"))) else {
+                continue;
+            };
+            self.files.push(table.sheet().path().to_owned());
+            for record in table.sheet().records().filter(|record| !table.is_for_amd(record)) {
+                match table.checked_row(record).and_then(|row| Row::read(&row)) {
+                    Err(error) => self.warn(format!("{error}; the row is skipped")),
+                    Ok(row) => match seen.entry((row.target.clone(), row.problem, row.fallback)) {
+                        Entry::Occupied(first) => self.keep_faster(*first.get(), row),
+                        Entry::Vacant(free) => {
+                            free.insert(self.rows.len());
+                            self.shapes.entry(row.problem.with_tokens(0)).or_default().push(self.rows.len());
+                            self.rows.push((layer, row));
+                        }
+                    },
+                }
+            }
+        }
+        self.rank();
+        self
+    }
+
+    fn keep_faster(&mut self, position: usize, mut loser: Row) {
+        let winner = &mut self.rows[position].1;
+        if loser.us.unwrap_or(f64::INFINITY) < winner.us.unwrap_or(f64::INFINITY) {
+            std::mem::swap(winner, &mut loser);
+        }
+        let Row { target, problem, origin, .. } = &*winner;
+        let (won, lost) = (winner.time(), loser.time());
+        let warning =
+            format!("two tunings for {target}, {problem}: {origin} ({won}) wins over {} ({lost})", loser.origin);
+        self.warn(warning);
+    }
+
+    /// Orders each key's rows: later layers first, and in each its winner before its fallback. A fallback row with no
+    /// winner in its layer comes last, since it is a second best.
+    fn rank(&mut self) {
+        let identity = |(layer, row): &(usize, Row)| (*layer, row.target.clone(), row.problem);
+        let winners: std::collections::HashSet<_> =
+            self.rows.iter().filter(|(_, row)| !row.fallback).map(identity).collect();
+        for positions in self.shapes.values_mut() {
+            positions.sort_by_cached_key(|&position| {
+                let entry @ (layer, row) = &self.rows[position];
+                (!winners.contains(&identity(entry)), Reverse(*layer), row.fallback)
+            });
+        }
+    }
+
+    fn warn(&mut self, warning: String) {
+        log_warning(&mut self.warnings, warning);
+    }
+
+    /// Every row, in the order of reading, with those that a later layer overrides.
+    pub fn rows(&self) -> impl Iterator<Item = &Row> {
+        self.rows.iter().map(|(_, row)| row)
+    }
+
+    /// The winner for exactly this key, or its fallback row.
+    pub fn get(&self, target: &Target, problem: &Problem, fallback: bool) -> Option<&Row> {
+        self.shape(problem).find(|row| (&row.target, &row.problem, row.fallback) == (target, problem, fallback))
+    }
+
+    /// The files that were read.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// The bad rows and duplicates that reading met. They were also logged through `tracing`.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// The rows of `problem`'s shape, for every target and token count.
+    pub(crate) fn shape(&self, problem: &Problem) -> impl Iterator<Item = &Row> {
+        self.shapes.get(&problem.with_tokens(0)).into_iter().flatten().map(|&position| &self.rows[position].1)
+    }
+}
+
+pub(crate) fn log_warning(warnings: &mut Vec<String>, warning: String) {
+    match warnings.len() {
+        ..MOST_WARNINGS_LOGGED => tracing::warn!("{warning}"),
+        MOST_WARNINGS_LOGGED => tracing::warn!("the tables have more faults; `tilehone check` lists them all"),
+        _ => {}
+    }
+    warnings.push(warning);
+}

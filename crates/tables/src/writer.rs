@@ -1,0 +1,204 @@
+//! Saves measured rows.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use tilehone_core::{Catalog, Error, Kernel, Problem, Result, Target};
+
+use crate::edit::{self, Edits};
+use crate::origin::file_error;
+use crate::{Family, Key, Sheet, Table, atomic};
+
+/// What the tuner found for one problem: the makings of a row.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Measurement {
+    /// The device that measured it.
+    pub target: Target,
+    /// The key.
+    pub problem: Problem,
+    /// The winner.
+    pub kernel: Kernel,
+    /// Whether this is the best kernel outside the overall winner's libtype.
+    pub fallback: bool,
+    /// Microseconds for the whole operator.
+    pub us: f64,
+    /// A MoE's microseconds to the end of stage 1. A GEMM's row does not use it.
+    pub us1: f64,
+    /// The bytes that one call must move.
+    pub bytes: f64,
+    /// The share of outputs beyond the tolerance.
+    pub err_ratio: f64,
+}
+
+/// Adds rows to one table. Any number of writers, in any number of processes, may share it.
+#[derive(Debug, Clone)]
+pub struct Writer {
+    path: PathBuf,
+    family: Family,
+    sort: bool,
+}
+
+/// What a row replaces.
+type Identity = (Target, Problem, bool);
+
+impl Writer {
+    /// A writer for the table at `path`, which need not exist. Fails now if rows of `family` could not be saved there.
+    ///
+    /// With `sort`, a new row goes where it belongs in AITER's order; without, at the end. No old row moves.
+    pub fn new(path: &Path, family: Family, sort: bool) -> Result<Self> {
+        if let Some(other) = Family::of_file(path).filter(|&named| named != family) {
+            let problem = format_args!("its name makes it a table of {other}, but the rows are of {family}");
+            return Err(file_error(path, problem));
+        }
+        let writer = Self { path: path.to_owned(), family, sort };
+        writer.open(atomic::probe(path)?)?;
+        Ok(writer)
+    }
+
+    /// The table's path.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Adds each row, or puts it in the place of those with its key. All are saved or, after an error or a crash,
+    /// none. Every other line stays byte for byte. `catalog` gives the columns that follow from a kernel's name.
+    pub fn save(&self, rows: &[Measurement], catalog: &dyn Catalog) -> Result<()> {
+        // Of two rows with one key, the last is kept.
+        let last: HashMap<Identity, usize> = rows.iter().enumerate().map(|(at, row)| (row.identity(), at)).collect();
+        let mut rows: Vec<_> = rows.iter().enumerate().filter(|(at, row)| last[&row.identity()] == *at).collect();
+        if self.sort {
+            rows.sort_by_key(|(_, row)| order(row.identity()));
+        }
+        let rows = rows.iter().map(|(_, row)| Ok((row.identity(), self.cells(row, catalog)?)));
+        let rows = rows.collect::<Result<Vec<_>>>()?;
+        atomic::update(&self.path, |old| Ok(self.splice(&self.open(old)?, &rows)))
+    }
+
+    fn open(&self, bytes: Vec<u8>) -> Result<Table> {
+        let table = Table::new(edit::open(&self.path, bytes, self.family.our_header())?, self.family)?;
+        if let Some(column) = ["gfx", "us"].into_iter().find(|column| table.sheet().column(column).is_none()) {
+            let problem = format_args!("the table has no {column} column, which our rows need; write to a new file");
+            return Err(file_error(&self.path, problem));
+        }
+        Ok(table)
+    }
+
+    fn splice(&self, table: &Table, rows: &[(Identity, Cells)]) -> Vec<u8> {
+        let sheet = table.sheet();
+        let mut old = Vec::new();
+        for row in table.rows().flatten() {
+            if let Ok(problem) = row.key.problem() {
+                old.push(((row.target.clone(), problem, row.is_fallback()), row.record));
+            }
+        }
+        let mut edits = Edits::new(sheet);
+        // A final `_tag` may be left off, so the header can gain one while the old rows stay as they are.
+        let adds_tag = sheet.column("_tag").is_none() && rows.iter().any(|((_, _, fallback), _)| *fallback);
+        if adds_tag {
+            edits.add_column("_tag");
+        }
+        for (identity, cells) in rows {
+            let mut twins = old.iter().filter(|(other, _)| other == identity).map(|(_, record)| record);
+            let replaced = twins.next();
+            let line = edits.line(arrange(sheet, cells, adds_tag, replaced));
+            if let Some(record) = replaced {
+                edits.replace(record, Some(line));
+                twins.for_each(|twin| edits.replace(twin, None));
+            } else if let Some((_, first)) = old.first().filter(|_| self.sort) {
+                let place = order(identity.clone());
+                let before = old.iter().rfind(|(other, _)| order(other.clone()) < place);
+                edits.insert(before.map_or(first.span.start, |(_, record)| record.span.end), line);
+            } else {
+                edits.append(line);
+            }
+        }
+        edits.finish()
+    }
+
+    fn cells(&self, row: &Measurement, catalog: &dyn Catalog) -> Result<Cells> {
+        let refuse = |reason: &str| Error::Input(format!("cannot save {} for {}: {reason}", row.kernel, row.problem));
+        if Family::of(&row.problem) != self.family {
+            return Err(refuse(&format!("{} is a table of {}", self.path.display(), self.family)));
+        }
+        if !(row.us.is_finite() && row.us > 0.0) {
+            return Err(refuse(&format!("{} us is not a time", row.us)));
+        }
+        let entry = catalog.entry(&row.kernel.name).ok_or_else(|| refuse("the kernel is not in the registry"))?;
+        let id = catalog.entries().iter().position(|other| other.name == entry.name);
+        // The other figures follow from the times as written, so that the row agrees with itself.
+        let us = rounded(row.us, 4).max(1e-4);
+        let us1 = rounded(row.us1.clamp(0.0, us), 4);
+        let decimal = |value: f64, places| format!("{:?}", rounded(value, places));
+        let percent = format!("{:.1}%", row.err_ratio * 100.0);
+        let mut cells = vec![
+            ("gfx", row.target.gfx.clone()),
+            ("cu_num", row.target.cu_num.to_string()),
+            ("libtype", row.kernel.libtype.to_string()),
+            ("kernelId", id.map_or_else(|| "-1".into(), |id| id.to_string())),
+            ("splitK", entry.split_k.to_string()),
+            ("ksplit", entry.split_k.to_string()),
+            ("block_m", entry.block_m.to_string()),
+            ("kernelName", row.kernel.name.clone()),
+            ("kernelName1", row.kernel.name.clone()),
+            ("kernelName2", row.kernel.name2.clone().unwrap_or_default()),
+            ("run_1stage", u8::from(row.kernel.name2.is_none()).to_string()),
+            ("xbf16", "0".into()),
+            ("flat", "0".into()),
+            ("us", decimal(us, 4)),
+            ("us1", decimal(us1, 4)),
+            ("us2", decimal(us - us1, 4)),
+            ("tflops", rate(row.problem.flops() / us / 1e6)),
+            ("bw", rate(row.bytes / us / 1e3)),
+            ("errRatio", decimal(row.err_ratio, 4)),
+            ("err1", percent.clone()),
+            ("err2", percent),
+            ("_tag", if row.fallback { "fallback" } else { "" }.into()),
+        ];
+        cells.extend(Key::from(&row.problem).cells());
+        Ok(cells)
+    }
+}
+
+/// Columns of any of our families, with their cells.
+type Cells = Vec<(&'static str, String)>;
+
+/// `cells` in the sheet's order. A column that is not ours keeps the cell of the row that is replaced.
+fn arrange<'a>(
+    sheet: &Sheet,
+    cells: &'a Cells,
+    adds_tag: bool,
+    replaced: Option<&'a crate::Record<'_>>,
+) -> Vec<&'a str> {
+    let width = sheet.columns().len();
+    let mut line: Vec<&str> = (0..width).map(|column| replaced.map_or("", |record| record.cell(column))).collect();
+    for (name, cell) in cells {
+        match sheet.column(name) {
+            Some(column) => line[column] = cell,
+            None if adds_tag && *name == "_tag" => line.push(cell),
+            None => {}
+        }
+    }
+    line
+}
+
+impl Measurement {
+    fn identity(&self) -> Identity {
+        (self.target.clone(), self.problem, self.fallback)
+    }
+}
+
+/// AITER sorts GEMM rows by N, M and K, and MoE rows by their key.
+fn order((target, problem, fallback): Identity) -> (Target, usize, Problem, bool) {
+    let n = if let Problem::Gemm(gemm) = problem { gemm.n } else { 0 };
+    (target, n, problem, fallback)
+}
+
+fn rounded(value: f64, places: i32) -> f64 {
+    let scale = 10_f64.powi(places);
+    (value * scale).round() / scale
+}
+
+/// Two decimals, as AITER writes, or four where a CPU's small figures need them.
+fn rate(value: f64) -> String {
+    format!("{:?}", rounded(value, if value < 1.0 { 4 } else { 2 }))
+}
