@@ -6,10 +6,12 @@
 //! | Any of AITER's families | [`Family`], [`Key`], [`Table`], [`discover`] |
 //! | Shape lists | [`shapes`] |
 //! | Our devices | [`Tables`] to look up, [`Writer`] to save |
+//! | AMD GPUs | [`amd`] |
 //!
 //! Reading never writes, and writing leaves every other line byte for byte.
 #![forbid(unsafe_code)]
 
+pub mod amd;
 mod atomic;
 mod cell;
 mod discover;

@@ -1,0 +1,295 @@
+//! What AITER will do with its tables on an AMD GPU.
+
+mod rules;
+
+use std::collections::{BTreeMap, HashMap};
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tilehone_core::{Result, Target};
+
+pub use self::rules::{default_libtype, padded_tokens};
+pub(crate) use self::rules::{is_reachable, number_after};
+use crate::cell::same_name;
+use crate::discover::{MODEL_FOLDER, is_base_file};
+use crate::tables::log_warning;
+use crate::text::printable;
+use crate::{Family, Key, NearMiss, Origin, Span, Table, TableRow, discover, lookup, paths_from_env, sheet};
+
+/// How AITER's lookup ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Step {
+    /// A row has the query's token count.
+    Exact,
+    /// GEMM: M rounded up to a multiple of 16, 32, 64 or 128.
+    Fine,
+    /// GEMM: M rounded up to a power of two, or 8192 for a large M and N.
+    Coarse,
+    /// MoE: the token count as [`padded_tokens`] gives it.
+    Padded,
+    /// MoE: the row for 32768 tokens, in the absence of one for 131072.
+    Tier,
+    /// MoE: a row was found, but its kernels cannot serve the call.
+    Discarded,
+    /// No row: a default kernel runs.
+    Miss,
+}
+
+impl Step {
+    /// The name in outputs.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Exact => "exact",
+            Self::Fine => "fine",
+            Self::Coarse => "coarse",
+            Self::Padded => "padded",
+            Self::Tier => "tier",
+            Self::Discarded => "discarded",
+            Self::Miss => "miss",
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// A row for an AMD GPU.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Row {
+    /// The device. An empty `gfx` matches any.
+    pub target: Target,
+    /// The problem.
+    pub key: Key,
+    /// Microseconds per call, if the row holds a valid time.
+    pub us: Option<f64>,
+    /// The file and line.
+    pub origin: Origin,
+    columns: Arc<[String]>,
+    /// The cells as one CSV record, which takes far less memory than a string for each.
+    record: String,
+}
+
+impl Row {
+    fn new(row: TableRow<'_>, columns: &Arc<[String]>) -> Self {
+        let (us, origin, record) = (row.us(), row.origin(), sheet::join(&row.record.cells, b','));
+        Self { target: row.target, key: row.key, us, origin, columns: columns.clone(), record }
+    }
+
+    /// The cell in a column, if the row's table has it.
+    pub fn get(&self, column: &str) -> Option<String> {
+        let index = self.columns.iter().position(|name| same_name(name, column))?;
+        Some(sheet::split(&self.record, b',').get(index).map(|cell| cell.to_string()).unwrap_or_default())
+    }
+
+    /// The names of its kernels.
+    pub fn kernels(&self) -> Vec<String> {
+        let names = self.key.family().kernel_columns().iter().filter_map(|column| self.get(column));
+        names.filter(|name| !matches!(name.as_str(), "" | "Null")).collect()
+    }
+}
+
+/// The answer to a lookup.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Lookup<'a> {
+    /// How it ended.
+    pub step: Step,
+    /// The row that serves, at any step but `Discarded` and `Miss`.
+    pub row: Option<&'a Row>,
+    /// A row with the query's own activation, which lost to an earlier row with another.
+    pub shadowed: Option<&'a Row>,
+    /// A row that AITER finds but does not run, with the reason.
+    pub refused: Option<(&'a Row, &'static str)>,
+}
+
+impl Lookup<'_> {
+    const MISS: Self = Self { step: Step::Miss, row: None, shadowed: None, refused: None };
+
+    /// Whether a tuned row's kernels run.
+    pub fn is_tuned(&self) -> bool {
+        self.row.is_some() && self.refused.is_none()
+    }
+
+    /// Says so if AITER serves `key` from another activation's row.
+    pub fn warning(&self, key: &Key) -> Option<String> {
+        let row = self.row.filter(|row| row.key.get("act_type") != key.get("act_type"))?;
+        let (wanted, found) = (key.get("act_type")?, row.key.get("act_type")?);
+        let hidden = self.shadowed.map(|own| format!(", which shadows {}", own.origin)).unwrap_or_default();
+        Some(format!(
+            "AITER ignores act_type, so it serves {wanted} from the row for {found} at {}{hidden}",
+            row.origin
+        ))
+    }
+}
+
+/// The rows of each token count, in the order of merging.
+type ByTokens = BTreeMap<usize, Vec<Row>>;
+
+/// The rows for AMD GPUs, merged as AITER merges them.
+#[derive(Debug, Clone, Default)]
+pub struct Tables {
+    /// By `cu_num` and [`rules::index_shape`].
+    shapes: HashMap<(usize, Key), ByTokens>,
+    files: Vec<PathBuf>,
+    warnings: Vec<String>,
+}
+
+impl Tables {
+    /// The tables in `extra`, which win, and those of `TILEHONE_TABLES`. No rows for AMD GPUs are built in.
+    pub fn load(extra: &[PathBuf]) -> Result<Self> {
+        Self::default().with(extra)?.with(&paths_from_env()?)
+    }
+
+    /// Only the tables in these files and folders.
+    pub fn read(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        Self::default().with(paths)
+    }
+
+    /// Adds a layer under those already read.
+    fn with(mut self, paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut layer = Self::default();
+        for file in discover(paths)? {
+            let is_named = paths.iter().any(|path| path.as_ref() == file);
+            if !is_named && !is_base_file(&file) && file.with_file_name(MODEL_FOLDER).is_dir() {
+                layer.warn(format!("{} is not read: AITER looks for it in {MODEL_FOLDER}/", file.display()));
+                continue;
+            }
+            match Table::read(&file) {
+                Ok(table) => layer.add(&table),
+                Err(error) if is_named => return Err(error),
+                Err(error) => layer.warn(format!("{error}; the file is skipped")),
+            }
+        }
+        for (shape, by_tokens) in layer.shapes {
+            let ours = self.shapes.entry(shape).or_default();
+            by_tokens.into_iter().for_each(|(tokens, rows)| ours.entry(tokens).or_default().extend(rows));
+        }
+        self.files.extend(layer.files);
+        self.warnings.extend(layer.warnings);
+        Ok(self)
+    }
+
+    fn add(&mut self, table: &Table) {
+        self.files.push(table.sheet().path().to_owned());
+        let columns = table.sheet().columns().into();
+        for record in table.sheet().records().filter(|record| table.is_for_amd(record)) {
+            match table.checked_row(record) {
+                Ok(row) if row.is_fallback() => {}
+                Ok(row) => self.insert(Row::new(row, &columns)),
+                Err(error) => self.warn(format!("{error}; the row is skipped")),
+            }
+        }
+    }
+
+    fn insert(&mut self, mut row: Row) {
+        let shape = self.shapes.entry((row.target.cu_num, rules::index_shape(&row.key))).or_default();
+        let rows = shape.entry(row.key.tokens()).or_default();
+        let Some(first) = rows.iter_mut().find(|other| (&other.target, &other.key) == (&row.target, &row.key)) else {
+            return rows.push(row);
+        };
+        // AITER keeps the faster of two rows with one tag, and then stops with an error. It fills a missing `_tag`
+        // with 0, so rows from files with and without that column escape, and the first serves.
+        let is_caught = first.get("_tag") == row.get("_tag");
+        if is_caught && row.us.unwrap_or(f64::INFINITY) < first.us.unwrap_or(f64::INFINITY) {
+            std::mem::swap(first, &mut row);
+        }
+        let Row { target, key, origin, .. } = &*first;
+        let consequence = if is_caught { "; AITER will rewrite the files and stop" } else { "" };
+        let warning = format!("two tunings for {target}, {key}: {origin} wins over {}{consequence}", row.origin);
+        self.warn(warning);
+    }
+
+    fn warn(&mut self, warning: String) {
+        log_warning(&mut self.warnings, warning);
+    }
+
+    /// The files that were read.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// The bad rows and duplicates that reading met. They were also logged through `tracing`.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// What AITER does for a call with this key, given shuffled weights, no bias, and FlyDSL.
+    ///
+    /// With `expert_mask`, the key's `topk` counts the always-masked column that callers append, and AITER looks for
+    /// one less.
+    pub fn lookup(&self, target: &Target, key: &Key, expert_mask: bool) -> Lookup<'_> {
+        self.shape(target, key, expert_mask).map_or(Lookup::MISS, |rows| find(rows, target, key, expert_mask))
+    }
+
+    fn shape(&self, target: &Target, key: &Key, expert_mask: bool) -> Option<&ByTokens> {
+        let cu_num = if key.family().has_cu_num() { target.cu_num } else { 0 };
+        self.shapes.get(&(cu_num, rules::index_shape(&rules::as_asked(key, expert_mask)?)))
+    }
+
+    /// The answer for `key`'s shape at every token count from 1 to `most`.
+    pub fn spans(&self, target: &Target, key: &Key, expert_mask: bool, most: usize) -> Vec<Span<Lookup<'_>>> {
+        let rows = self.shape(target, key, expert_mask);
+        let starts = rules::turning_points(rows.into_iter().flat_map(|rows| rows.keys().copied()));
+        lookup::spans(starts, most, |tokens| {
+            rows.map_or(Lookup::MISS, |rows| find(rows, target, &key.with_tokens(tokens), expert_mask))
+        })
+    }
+
+    /// The row whose key is most like the one that AITER looks for, and the columns that differ.
+    pub fn nearest(&self, target: &Target, key: &Key, expert_mask: bool) -> Option<NearMiss> {
+        let wanted = rules::as_asked(key, expert_mask)?;
+        let wanted = if key.family().is_moe() { wanted.with_tokens(padded_tokens(key.tokens())) } else { wanted };
+        let is_kin = |family: Family| family == key.family() || (family.is_ours() && key.family().is_ours());
+        let shapes = self.shapes.iter().filter(|((_, shape), _)| {
+            is_kin(shape.family()) && shape.family().key_columns() == key.family().key_columns()
+        });
+        let around = shapes.flat_map(|(_, rows)| {
+            rows.range(..wanted.tokens()).next_back().into_iter().chain(rows.range(wanted.tokens()..).next())
+        });
+        let rows = around.flat_map(|(_, rows)| rows).map(|row| (&row.target, row.key.clone(), row.origin.clone()));
+        NearMiss::among(target, &wanted, rows)
+    }
+
+    /// Says in a sentence how a lookup ends and, if no tuned row runs, why.
+    pub fn explain(&self, target: &Target, key: &Key, expert_mask: bool) -> String {
+        let found = self.lookup(target, key, expert_mask);
+        let column = key.family().token_column();
+        let outcome = match (found.refused, found.row) {
+            (Some((row, reason)), _) => format!("but AITER does not run {}: {reason}", row.origin),
+            (None, Some(row)) => {
+                let tokens = column.map(|column| format!(" for {column}={}", row.key.tokens())).unwrap_or_default();
+                let kernels = printable(&row.kernels().join("+"));
+                format!("{kernels} from the row{tokens} ({})", row.origin).trim_start().to_owned()
+            }
+            (None, None) => {
+                let mut tried: Vec<_> = rules::tries(key).iter().map(|(_, tokens)| tokens.to_string()).collect();
+                tried.dedup();
+                let tried = column.map(|column| format!(" at {column}={}", tried.join(" or "))).unwrap_or_default();
+                let near = self.nearest(target, key, expert_mask).map(|near| near.to_string());
+                format!("no row{tried}; {}", near.unwrap_or_else(|| "the tables have no row of this family".into()))
+            }
+        };
+        format!("{key} on {target}: {}, {outcome}", found.step)
+    }
+}
+
+fn find<'a>(by_tokens: &'a ByTokens, target: &Target, key: &Key, expert_mask: bool) -> Lookup<'a> {
+    for (step, tokens) in rules::tries(key) {
+        let rows = by_tokens.get(&tokens).into_iter().flatten();
+        let mut rows = rows.filter(|row| row.target.gfx == target.gfx || row.target.gfx.is_empty());
+        let Some(row) = rows.next() else { continue };
+        if key.family() != Family::Fmoe {
+            return Lookup { step, row: Some(row), ..Lookup::MISS };
+        }
+        if let Some(reason) = rules::reason_to_discard(row, target, key, expert_mask) {
+            return Lookup { step: Step::Discarded, refused: Some((row, reason)), ..Lookup::MISS };
+        }
+        let is_own = |row: &&Row| row.key.get("act_type") == key.get("act_type");
+        let shadowed = if is_own(&row) { None } else { rows.find(is_own) };
+        return Lookup { step, row: Some(row), shadowed, refused: rules::reason_to_replace(row).map(|why| (row, why)) };
+    }
+    Lookup::MISS
+}
