@@ -1,0 +1,204 @@
+//! The fused MoE. Per chunk of tokens: quantise them, sort their slots by expert, run both stages as (expert, rows)
+//! tiles, and add each token's slots in column order, so that results repeat bit for bit.
+
+pub mod pack;
+mod routing;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use pack::Packing;
+use routing::Routing;
+use tilehone_core::{BLOCK, MoeArgs, MoePlan, MoeProblem, MoeSpec, Place, Result, Stages, Stream};
+
+use crate::catalog::exact_in_bf16;
+use crate::config::{Config, Unit};
+use crate::convert;
+use crate::engine::{Engine, Tile};
+use crate::pool::{ELEMENT_WORK, Pool, rows_per_job};
+use crate::workspace::{self, even_part};
+
+/// The workspace that a chunk may take.
+const CHUNK_BYTES: usize = 256 << 20;
+
+pub struct Plan {
+    spec: MoeSpec,
+    stages: [Config; 2],
+    packing: Packing,
+    engine: &'static dyn Engine,
+    pool: Arc<Pool>,
+    /// Words in the operand row of a token, and of a slot's intermediate.
+    row_words: [usize; 2],
+    chunk_tokens: usize,
+}
+
+impl Plan {
+    pub fn new(spec: &MoeSpec, stages: [Config; 2], pool: Arc<Pool>) -> Result<Self> {
+        spec.validate()?;
+        let rounds_tokens = stages[0].unit == Unit::Avx512Bf16 && !exact_in_bf16(&spec.problem);
+        let engine = if rounds_tokens { Unit::Avx2 } else { stages[0].unit }.engine()?;
+        let MoeProblem { token, model_dim, inter_dim, .. } = spec.problem;
+        let row_words = [model_dim, inter_dim].map(|width| width.div_ceil(BLOCK) * engine.block_words());
+        let packing = Packing::of(&spec.layout)?;
+        let mut plan = Self { spec: *spec, stages, packing, engine, pool, row_words, chunk_tokens: 1 };
+        plan.chunk_tokens = even_part(token, CHUNK_BYTES / plan.workspace_bytes()).min(token);
+        Ok(plan)
+    }
+
+    /// Words of the tokens' operand rows, the intermediate's, and the experts' outputs.
+    fn workspace_words(&self) -> [usize; 3] {
+        let MoeProblem { model_dim, topk, .. } = self.spec.problem;
+        [self.row_words[0], topk * self.row_words[1], topk * model_dim].map(|words| self.chunk_tokens * words)
+    }
+}
+
+impl MoePlan for Plan {
+    fn workspace_bytes(&self) -> usize {
+        workspace::bytes_for(self.workspace_words())
+    }
+
+    fn run(&self, _stream: Stream, args: MoeArgs<'_>, stages: Stages) -> Result<()> {
+        self.spec.check(&args, Place::Host, self.workspace_bytes())?;
+        let MoeProblem { token, model_dim, expert, topk, dtype, .. } = self.spec.problem;
+        if token == 0 {
+            return Ok(());
+        }
+        let table = args.filter.map_or(Ok(&[][..]), |table| table.host("expert_mask or expert_map"))?;
+        let local = routing::local_experts(self.spec.filter, table, expert);
+        let packed = args.weights.host("packed")?;
+        let (bytes, slots) = (self.chunk_tokens * model_dim * dtype.bytes(), self.chunk_tokens * topk);
+        let values = args.x.host("x")?.chunks(bytes).zip(args.out.host("out")?.chunks_mut(bytes));
+        let routes =
+            args.topk_weight.host("topk_weight")?.chunks(slots).zip(args.topk_ids.host("topk_ids")?.chunks(slots));
+        let [tokens, intermediate, outputs] =
+            workspace::carve(args.workspace.host("workspace")?, self.workspace_words());
+        for ((x, out), (topk_weight, ids)) in values.zip(routes) {
+            let routing = Routing::new(ids, &local, self.stages[0].block_m);
+            let chunk = Chunk { plan: self, packed, topk_weight, routing };
+            chunk.load(x, tokens);
+            chunk.gate_and_up(tokens, intermediate);
+            if stages == Stages::Both {
+                chunk.down(intermediate, outputs);
+                chunk.combine(outputs, out);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Some tokens of a call.
+struct Chunk<'a> {
+    plan: &'a Plan,
+    packed: &'a [u8],
+    topk_weight: &'a [f32],
+    routing: Routing,
+}
+
+/// One tile's share of a stage.
+struct Job<'a> {
+    expert: usize,
+    places: Range<usize>,
+    rows: Range<usize>,
+    /// Per place, the piece of its row to write.
+    out: Vec<&'a mut [f32]>,
+}
+
+impl Chunk<'_> {
+    fn load(&self, x: &[u8], tokens: &mut [f32]) {
+        let Plan { engine, row_words: [words, _], .. } = *self.plan;
+        let MoeProblem { model_dim, dtype, activations, .. } = self.plan.spec.problem;
+        let (batch, row_bytes) = (rows_per_job(model_dim), model_dim * dtype.bytes());
+        let jobs = x.chunks(batch * row_bytes).zip(tokens.chunks_mut(batch * words));
+        self.plan.pool.run(x.len() / dtype.bytes() * ELEMENT_WORK, jobs, |(x, rows)| {
+            let mut values = vec![0.0; model_dim];
+            for (x, row) in x.chunks_exact(row_bytes).zip(rows.chunks_exact_mut(words)) {
+                convert::widen(dtype, x, &mut values);
+                engine.load_values(&values, activations.scheme(), row);
+            }
+        });
+    }
+
+    /// Cuts a stage of `n` weight rows into jobs. `out` has a row per place, and `words` says how much of that the
+    /// first so many weight rows fill.
+    fn jobs<'a>(
+        &self,
+        n: usize,
+        block_n: usize,
+        mut out: &'a mut [f32],
+        words: impl Fn(usize) -> usize,
+    ) -> impl Iterator<Item = Job<'a>> + Send {
+        let (row_words, piece_words) = (words(n), words(block_n));
+        self.routing.tiles.iter().flat_map(move |(expert, places)| {
+            let (own, rest) = std::mem::take(&mut out).split_at_mut(places.len() * row_words);
+            out = rest;
+            (0..n).step_by(block_n).zip(workspace::columns(own, row_words, piece_words)).map(move |(first, out)| Job {
+                expert: *expert,
+                places: places.clone(),
+                rows: first..n.min(first + block_n),
+                out,
+            })
+        })
+    }
+
+    fn gate_and_up(&self, tokens: &[f32], intermediate: &mut [f32]) {
+        let Plan { engine, stages: [config, _], row_words: [words, _], ref spec, ref packing, .. } = *self.plan;
+        let MoeProblem { model_dim, inter_dim, topk, activation, dtype, activations, .. } = spec.problem;
+        let slots = &self.routing.slots;
+        let tokens: Vec<&[f32]> = slots.iter().map(|slot| &tokens[slot / topk * words..][..words]).collect();
+        let jobs =
+            self.jobs(inter_dim, config.block_n, intermediate, |rows| rows.div_ceil(BLOCK) * engine.block_words());
+        self.plan.pool.run(slots.len() * 2 * inter_dim * model_dim, jobs, |Job { expert, places, rows, mut out }| {
+            let [gate, up, _] = packing.matrices(self.packed, expert);
+            let [gate_bias, up_bias, _] = packing.biases(self.packed, expert, rows.start);
+            let stream = config.streams(places.len());
+            let tile = Tile { matrices: &[gate, up], rows, tokens: &tokens[places.clone()], stream };
+            engine.multiply(&tile, &mut |index, sums| {
+                if spec.problem.doweight_stage1 {
+                    let weight = self.topk_weight[slots[places.start + index]];
+                    sums.iter_mut().for_each(|sum| *sum *= weight);
+                }
+                let (gate, up) = sums.split_at_mut(tile.width());
+                let gate = &mut gate[..tile.rows.len()];
+                convert::add(gate, gate_bias);
+                convert::add(up, up_bias);
+                engine.activate(activation, spec.limit(), gate, up);
+                convert::round(dtype, gate);
+                engine.load_values(gate, activations.scheme(), out[index]);
+            });
+        });
+    }
+
+    fn down(&self, intermediate: &[f32], outputs: &mut [f32]) {
+        let Plan { engine, stages: [_, config], row_words: [_, words], ref spec, ref packing, .. } = *self.plan;
+        let MoeProblem { model_dim, inter_dim, .. } = spec.problem;
+        let tokens: Vec<&[f32]> = intermediate.chunks_exact(words).take(self.routing.slots.len()).collect();
+        let jobs = self.jobs(model_dim, config.block_n, outputs, |rows| rows);
+        self.plan.pool.run(tokens.len() * inter_dim * model_dim, jobs, |Job { expert, places, rows, mut out }| {
+            let [_, _, down] = packing.matrices(self.packed, expert);
+            let [_, _, bias] = packing.biases(self.packed, expert, rows.start);
+            let tile = Tile { matrices: &[down], rows, stream: config.streams(places.len()), tokens: &tokens[places] };
+            engine.multiply(&tile, &mut |index, sums| {
+                convert::add(sums, bias);
+                out[index].copy_from_slice(&sums[..tile.rows.len()]);
+            });
+        });
+    }
+
+    fn combine(&self, outputs: &[f32], out: &mut [u8]) {
+        let MoeProblem { model_dim, topk, dtype, doweight_stage1, .. } = self.plan.spec.problem;
+        let (batch, row_bytes) = (rows_per_job(model_dim), model_dim * dtype.bytes());
+        let jobs = (0..).step_by(batch).zip(out.chunks_mut(batch * row_bytes));
+        self.plan.pool.run(self.topk_weight.len() * model_dim * 4, jobs, |(first, out)| {
+            let mut sums = vec![0.0; model_dim];
+            for (token, out) in (first..).zip(out.chunks_exact_mut(row_bytes)) {
+                sums.fill(0.0);
+                for slot in token * topk..(token + 1) * topk {
+                    let Some(place) = self.routing.places[slot] else { continue };
+                    let weight = if doweight_stage1 { 1.0 } else { self.topk_weight[slot] };
+                    sums.iter_mut().zip(&outputs[place * model_dim..]).for_each(|(sum, value)| *sum += weight * value);
+                }
+                convert::narrow(dtype, &sums, out);
+            }
+        });
+    }
+}

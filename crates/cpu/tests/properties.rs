@@ -1,0 +1,182 @@
+//! Properties of the registry and the planners, and every kernel against the reference at random sizes.
+
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+use tilehone_core::accuracy::{Errors, Tolerance};
+use tilehone_core::reference::{self, quantize};
+use tilehone_core::*;
+
+fn values(count: usize, deviation: f32, seed: u64) -> Vec<f32> {
+    let mut values = vec![0.0; count];
+    let cpu = tilehone_cpu::open().unwrap();
+    cpu.lab().fill_random(MemMut::of(&mut values), Random::Normal(Dtype::F32, deviation), seed).unwrap();
+    values
+}
+
+/// Every kernel, or pair of them, that this machine can run for `problem`.
+fn kernels(cpu: &dyn Backend, problem: Problem) -> Vec<Kernel> {
+    let entries = || cpu.catalog().entries().iter().filter(|entry| cpu.available(entry.libtype).is_ok());
+    let seconds = entries().filter(|entry| entry.role == Role::MoeStage2).map(|entry| Some(entry.name.clone()));
+    let seconds: Vec<_> = if matches!(problem, Problem::Moe(_)) { seconds.collect() } else { vec![None] };
+    let pairs = entries().filter(|entry| entry.role != Role::MoeStage2).flat_map(|first| {
+        seconds.iter().map(|name2| Kernel { libtype: first.libtype, name: first.name.clone(), name2: name2.clone() })
+    });
+    pairs.filter(|kernel| cpu.catalog().fits(&cpu.info().target, &problem, kernel).is_ok()).collect()
+}
+
+fn gemms(m: usize, n: usize, k: usize) -> impl Strategy<Value = GemmProblem> {
+    (0..m, 1..n, 1..k, any::<bool>()).prop_map(|(m, n, k, shuffled)| match shuffled {
+        true => {
+            GemmProblem { m, n: n.next_multiple_of(16), k: k.next_multiple_of(128), layout: WeightLayout::Preshuffled }
+        }
+        false => GemmProblem { m, n, k, layout: WeightLayout::Plain },
+    })
+}
+
+fn moes(token: usize, eighths: usize, expert: usize, topk: usize) -> impl Strategy<Value = MoeProblem> {
+    let formats = [WeightFormat::Fp8, WeightFormat::Mxfp4, WeightFormat::Mxfp8];
+    let schemes: Vec<_> = formats.into_iter().flat_map(|w| w.activations().iter().map(move |&a| (w, a))).collect();
+    let activations = select(vec![Activation::Silu, Activation::Gelu, Activation::Swiglu]);
+    let options = (select(schemes), activations, select(vec![Dtype::Bf16, Dtype::F16]), any::<bool>());
+    (0..token, 1..=eighths, 1..=eighths, 1..=expert, 1..=topk, options).prop_map(
+        |(token, model, inter, expert, topk, ((weights, activations), activation, dtype, doweight_stage1))| {
+            MoeProblem {
+                token,
+                model_dim: 8 * model,
+                inter_dim: 8 * inter,
+                expert,
+                topk,
+                activation,
+                dtype,
+                activations,
+                weights,
+                doweight_stage1,
+            }
+        },
+    )
+}
+
+#[test]
+fn every_name_is_unique_and_parses_back() {
+    let catalog = tilehone_cpu::catalog();
+    for (id, entry) in catalog.entries().iter().enumerate() {
+        assert_eq!(Libtype::of_kernel(&entry.name), Some(entry.libtype));
+        assert_eq!(catalog.entry(&entry.name).as_ref(), Some(entry));
+        assert_eq!(catalog.entries().iter().position(|other| other.name == entry.name), Some(id));
+    }
+    assert_eq!(catalog.entry("avx2_gemm_panel_f32_7x7"), None);
+}
+
+#[test]
+fn other_devices_get_no_cpu_kernels() {
+    let problem = Problem::Gemm(GemmProblem { m: 1, n: 128, k: 128, layout: WeightLayout::Plain });
+    for gfx in ["sm90_h100", "gfx950", ""] {
+        assert_eq!(tilehone_cpu::catalog().candidates(&Target { gfx: gfx.into(), cu_num: 132 }, &problem), []);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn candidates_fit_are_sorted_and_cover_each_libtype(
+        problem in prop_oneof![
+            gemms(1 << 24, 1 << 20, 1 << 20).prop_map(Problem::Gemm),
+            gemms(40, 300, 300).prop_map(Problem::Gemm),
+            moes(1 << 24, 1 << 14, 1024, 32).prop_map(Problem::Moe),
+            moes(9, 40, 9, 9).prop_map(Problem::Moe),
+        ],
+        gfx in select(vec!["x86_avx2", "x86_sse2", "aarch64_neon"]),
+        cu_num in 0..200usize,
+    ) {
+        let (catalog, target) = (tilehone_cpu::catalog(), Target { gfx: gfx.into(), cu_num });
+        let candidates = catalog.candidates(&target, &problem);
+        prop_assert!(candidates.is_sorted_by(|a, b| 0.0 < a.predicted_us && a.predicted_us <= b.predicted_us));
+        for candidate in &candidates {
+            prop_assert_eq!(catalog.fits(&target, &problem.with_tokens(1), &candidate.kernel), Ok(()));
+        }
+        for libtype in catalog.libtypes(&target) {
+            prop_assert!(candidates.iter().any(|candidate| candidate.kernel.libtype == libtype));
+        }
+    }
+
+    #[test]
+    fn a_gemm_needs_at_most_64_mb(problem in gemms(1 << 24, 1 << 20, 1 << 20), pick: Index) {
+        let cpu = tilehone_cpu::open()?;
+        let plan = cpu.plan_gemm(&GemmSpec::tuned(problem), pick.get(&kernels(&*cpu, Problem::Gemm(problem))))?;
+        prop_assert!(plan.workspace_bytes() <= 64_000_000);
+    }
+
+    #[test]
+    fn any_gemm_kernel_matches_the_reference(problem in gemms(150, 600, 700), few in 0..4usize, pick: Index, seed: u64) {
+        let problem @ GemmProblem { m, n, k, .. } = GemmProblem { m: problem.m >> (2 * few), ..problem };
+        let cpu = tilehone_cpu::open()?;
+        let x = quantize(QuantScheme::Fp8Rows, &values(m * k, 1.0, seed), k);
+        let w = quantize(QuantScheme::Fp8Blocks, &values(n * k, 0.05, !seed), k);
+        let mut packed = vec![0xFF; n * problem.padded_k()];
+        cpu.pack_linear(Stream::DEFAULT, n, k, Mem::Host(&w.codes), MemMut::Host(&mut packed))?;
+        if problem.layout == WeightLayout::Preshuffled {
+            packed = shuffle::shuffle_weight(&packed, n, k, 16)?;
+        }
+        let spec = GemmSpec { input: GemmInput::row_major(&problem), out: Dtype::F16, ..GemmSpec::tuned(problem) };
+        let kernel = pick.get(&kernels(&*cpu, Problem::Gemm(problem))).clone();
+        let plan = cpu.plan_gemm(&spec, &kernel)?;
+        let mut out = vec![0xFF; m * n * 2];
+        plan.run(Stream::DEFAULT, GemmArgs {
+            x: Mem::Host(&x.codes),
+            x_scale: Some(Mem::Host(&x.scales)),
+            w: Mem::Host(&packed),
+            w_scale: Mem::Host(&w.scales),
+            bias: None,
+            out: MemMut::Host(&mut out),
+            workspace: MemMut::Host(&mut vec![0xFF; plan.workspace_bytes()]),
+        })?;
+        let want = reference::gemm(&reference::product, &w.matrix(), &x.dequantize(), k, None)?;
+        let errors = Errors::measure(&Dtype::F16.decode(&out), &want, n);
+        prop_assert!(Tolerance::GEMM.admits(&errors), "{kernel}: {errors}");
+    }
+
+    #[test]
+    fn any_moe_kernel_matches_the_reference(problem in moes(40, 40, 5, 4), pick: Index, seed: u64) {
+        let MoeProblem { token, model_dim, inter_dim, expert, topk, dtype, .. } = problem;
+        let cpu = tilehone_cpu::open()?;
+        let stack = |count: usize, rows: usize, columns: usize| {
+            let values = values(count * rows * columns, (columns as f32).powf(-0.5), seed ^ count as u64);
+            let parts = values.chunks(rows * columns).map(|part| quantize(problem.weights.scheme(), part, columns));
+            let (codes, scales): (Vec<_>, Vec<_>) = parts.map(|part| (part.codes, part.scales)).unzip();
+            (codes.concat(), scales.concat())
+        };
+        let (w1, w2) = (stack(2 * expert, inter_dim, model_dim), stack(expert, model_dim, inter_dim));
+        let (bias1, bias2) = (values(expert * 2 * inter_dim, 0.3, 1), values(expert * model_dim, 0.1, 2));
+        let [w1, w1_scale, w2, w2_scale] = [&w1.0, &w1.1, &w2.0, &w2.1].map(|bytes| Mem::Host(bytes));
+        let shape = problem.expert_shape();
+        let weights = ExpertWeights { shape, w1, w2, w1_scale, w2_scale, bias1: Some(Mem::of(&bias1)), bias2: Some(Mem::of(&bias2)) };
+        let layout = cpu.expert_layout(Stream::DEFAULT, &weights)?;
+        let mut packed = vec![0xFF; layout.bytes];
+        cpu.pack_experts(Stream::DEFAULT, &weights, &layout, MemMut::Host(&mut packed))?;
+
+        let spec = MoeSpec { problem, layout, filter: ExpertFilter::None, swiglu_limit: None };
+        let kernel = pick.get(&kernels(&*cpu, Problem::Moe(problem))).clone();
+        let longest = MoeSpec { problem: MoeProblem { token: 1 << 24, ..problem }, ..spec };
+        prop_assert!(cpu.plan_moe(&longest, &kernel)?.workspace_bytes() < 300 << 20);
+        let plan = cpu.plan_moe(&spec, &kernel)?;
+        let x = dtype.encode(&values(token * model_dim, 1.0, !seed));
+        let topk_weight = values(token * topk, 0.5, 3);
+        let ids: Vec<_> = values(token * topk, 2.0, seed).iter().map(|draw| (draw + 2.0) as i32).collect();
+        let mut out = vec![0xFF; x.len()];
+        plan.run(Stream::DEFAULT, MoeArgs {
+            x: Mem::Host(&x),
+            weights: Mem::Host(&packed),
+            topk_weight: Mem::of(&topk_weight),
+            topk_ids: Mem::of(&ids),
+            filter: None,
+            out: MemMut::Host(&mut out),
+            workspace: MemMut::Host(&mut vec![0xFF; plan.workspace_bytes()]),
+        }, Stages::Both)?;
+        let layer = reference::Moe { spec: &spec, weights: &weights, bias1: Some(&bias1), bias2: Some(&bias2), filter: &[] };
+        let want = layer.run(&reference::product, &dtype.decode(&x), &topk_weight, &ids)?;
+        let errors = Errors::measure(&dtype.decode(&out), &want, model_dim);
+        prop_assert!(Tolerance::moe(problem.activations).admits(&errors), "{kernel}: {errors}");
+    }
+}
