@@ -1,0 +1,177 @@
+//! From a problem to the best kernel that can run it here.
+
+use std::collections::HashSet;
+use std::hash::Hash;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tilehone_core::Backend;
+use tilehone_tables::{Key, Lookup, Origin, shapes};
+
+use crate::stats::Counters;
+use crate::{Error, Kernel, Plan, Problem, Result, Settings, Step, Target};
+
+/// The kernel that a plan runs, and why.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// How the lookup ended, once rows whose kernels cannot run the call were passed over.
+    pub step: Step,
+    /// The kernel.
+    pub kernel: Kernel,
+    /// The row's file and line, at any step but [`Step::Default`].
+    pub origin: Option<Origin>,
+    /// Whether that row is tagged `fallback`.
+    pub fallback: bool,
+}
+
+/// Plans one call on a given kernel.
+type Planner<'a, P> = &'a dyn Fn(&Kernel) -> Result<Box<P>>;
+
+pub(crate) struct Dispatcher {
+    settings: Settings,
+    counters: Arc<Counters>,
+    reported: Seen<(Problem, Step)>,
+    unfit: Seen<Kernel>,
+}
+
+impl Dispatcher {
+    pub(crate) fn new(settings: Settings) -> Self {
+        Self { settings, counters: Arc::default(), reported: Seen::new(), unfit: Seen::new() }
+    }
+
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    pub(crate) fn plan<P: ?Sized>(
+        &self,
+        backend: &dyn Backend,
+        problem: &Problem,
+        planner: Planner<'_, P>,
+    ) -> Result<Plan<P>> {
+        let target = &backend.info().target;
+        let mut search = Search { backend, planner, refusals: Vec::new(), outcome: None };
+        let found = self
+            .settings
+            .tables
+            .lookup(target, problem, |kernel| self.fits(backend, problem, kernel) && search.settles_on(kernel));
+        let kernel = match found.row {
+            Some(row) => row.kernel.clone(),
+            None => {
+                let mut candidates = backend.catalog().candidates(target, problem).into_iter();
+                let first = candidates.find(|candidate| search.settles_on(&candidate.kernel));
+                first.ok_or_else(|| search.failure(problem))?.kernel
+            }
+        };
+        let inner = search.outcome.take().expect("the search settled on `kernel`")?;
+        let (origin, fallback) = found.row.map_or((None, false), |row| (Some(row.origin.clone()), row.fallback));
+        let choice = Choice { step: found.step, kernel, origin, fallback };
+        if problem.tokens() == 0 {
+            return Ok(Plan { inner, choice, counters: None });
+        }
+
+        let reason = || self.reason(target, problem, &found, &search.refusals);
+        if self.reported.is_new((*problem, choice.step)) {
+            self.report(target, problem, &choice, &reason);
+        }
+        if self.settings.strict && !choice.step.is_tuned() {
+            return Err(Error::Untuned(format!(
+                "TILEHONE_STRICT is set, and {problem} is not tuned on {target} (lookup step: {}){}; \
+                 run with TILEHONE_RECORD=DIR, and then `tilehone tune -i DIR`",
+                choice.step,
+                reason()
+            )));
+        }
+        Ok(Plan { inner, choice, counters: Some(Arc::clone(&self.counters)) })
+    }
+
+    /// A table may name a kernel that this version lacks, or one that was never valid for its row.
+    fn fits(&self, backend: &dyn Backend, problem: &Problem, kernel: &Kernel) -> bool {
+        let Err(error) = backend.catalog().fits(&backend.info().target, problem, kernel) else { return true };
+        if self.unfit.is_new(kernel.clone()) {
+            tracing::warn!("a row for {problem} is skipped: {error}; `tilehone check` finds such rows");
+        }
+        false
+    }
+
+    /// Why no better row served, as a clause that starts with `; `.
+    fn reason(&self, target: &Target, problem: &Problem, found: &Lookup<'_>, refusals: &[(Kernel, Error)]) -> String {
+        match found.passed_over.first() {
+            Some(row) => {
+                let refusal = refusals.iter().find(|(kernel, _)| *kernel == row.kernel);
+                let why = refusal.map_or_else(|| "it does not fit the problem".into(), |(_, error)| error.to_string());
+                format!("; {} ({}) cannot run this call: {}", row.kernel, row.origin, why.replace('\n', " "))
+            }
+            None if found.step.is_tuned() => String::new(),
+            None => self.settings.tables.nearest(target, problem).map_or_else(String::new, |near| format!("; {near}")),
+        }
+    }
+
+    fn report(&self, target: &Target, problem: &Problem, choice: &Choice, reason: &dyn Fn() -> String) {
+        let key = Key::from(problem);
+        let line = || {
+            let cells: String = key.cells().map(|(column, cell)| format!(" {column}={cell}")).collect();
+            let (Target { gfx, cu_num }, Choice { step, kernel, .. }) = (target, choice);
+            format!("step={step} gfx={gfx} cu_num={cu_num} family={}{cells} kernel={kernel}{}", key.family(), reason())
+        };
+        if choice.step.is_tuned() {
+            tracing::info!("tuned {}", line());
+            return;
+        }
+        tracing::warn!("untuned {}", line());
+        if let Some(folder) = &self.settings.record
+            && let Err(error) = shapes::record(folder, &[key])
+        {
+            tracing::error!("TILEHONE_RECORD: {error}");
+        }
+    }
+}
+
+/// Tries kernels in turn, until one plans or fails in a way that another would not mend.
+struct Search<'a, P: ?Sized> {
+    backend: &'a dyn Backend,
+    planner: Planner<'a, P>,
+    refusals: Vec<(Kernel, Error)>,
+    outcome: Option<Result<Box<P>>>,
+}
+
+impl<P: ?Sized> Search<'_, P> {
+    fn settles_on(&mut self, kernel: &Kernel) -> bool {
+        if self.refusals.iter().any(|(refused, _)| refused == kernel) {
+            return false;
+        }
+        match self.backend.available(kernel.libtype).and_then(|()| (self.planner)(kernel)) {
+            Err(error @ (Error::Unsupported(_) | Error::Unavailable(_))) => self.refusals.push((kernel.clone(), error)),
+            outcome => self.outcome = Some(outcome),
+        }
+        self.outcome.is_some()
+    }
+
+    /// Gives each libtype's first reason.
+    fn failure(&self, problem: &Problem) -> Error {
+        let mut libtypes = HashSet::new();
+        let firsts = self.refusals.iter().filter(|(kernel, _)| libtypes.insert(kernel.libtype));
+        let reasons: String = firsts.map(|(kernel, error)| format!("\n  {}: {error}", kernel.libtype)).collect();
+        let message = format!("no kernel can run {problem} on {}{reasons}", self.backend.info().target);
+        if self.refusals.iter().any(|(_, error)| matches!(error, Error::Unavailable(_))) {
+            Error::Unavailable(message)
+        } else {
+            Error::Unsupported(message)
+        }
+    }
+}
+
+struct Seen<T>(Mutex<HashSet<T>>);
+
+impl<T: Hash + Eq> Seen<T> {
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    fn is_new(&self, item: T) -> bool {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(item)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,116 @@
+use std::fs;
+
+use super::*;
+use crate::{GemmProblem, Place, Tables, WeightLayout, open_backend};
+
+const fn gemm(m: usize) -> Problem {
+    Problem::Gemm(GemmProblem { m, n: 384, k: 640, layout: WeightLayout::Plain })
+}
+
+/// The CPU, with three of its kernels, best first.
+struct Bench {
+    backend: Arc<dyn Backend>,
+    kernels: Vec<Kernel>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let backend = open_backend(Place::Host).unwrap();
+        let candidates = backend.catalog().candidates(&backend.info().target, &gemm(64));
+        let kernels = candidates.into_iter().map(|candidate| candidate.kernel).take(3).collect();
+        Self { backend, kernels }
+    }
+
+    /// Rows at M=64, each a kernel and a tag.
+    fn settings(&self, rows: &[(&str, &str)]) -> Settings {
+        let Target { gfx, cu_num } = &self.backend.info().target;
+        let mut text = String::from("gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio,_tag\n");
+        for (name, tag) in rows {
+            let libtype = name.split('_').next().unwrap();
+            text += &format!("{gfx},{cu_num},64,384,640,{libtype},0,0,9.0,{name},1,1,0.0,{tag}\n");
+        }
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("a8w8_blockscale_tuned_gemm.csv"), text).unwrap();
+        Tables::read(&[folder.path()]).unwrap().into()
+    }
+
+    fn winner_and_fallback(&self) -> Settings {
+        self.settings(&[(&self.kernels[1].name, ""), (&self.kernels[2].name, "fallback")])
+    }
+
+    fn choose(&self, settings: &Settings, m: usize, refused: &[&Kernel]) -> Result<Choice> {
+        let planner = |kernel: &Kernel| match refused.contains(&kernel) {
+            true => Err(Error::Unsupported("it takes no bias".into())),
+            false => Ok(Box::new(())),
+        };
+        Ok(Dispatcher::new(settings.clone()).plan(&*self.backend, &gemm(m), &planner)?.choice)
+    }
+}
+
+#[test]
+fn a_refused_call_goes_to_the_fallback_row_and_then_down_the_candidates() {
+    let bench = Bench::new();
+    let (settings, [best, winner, fallback]) = (bench.winner_and_fallback(), [0, 1, 2].map(|i| &bench.kernels[i]));
+    let outcome = |refused: &[&Kernel]| {
+        let choice = bench.choose(&settings, 64, refused).unwrap();
+        (choice.step, choice.kernel, choice.fallback)
+    };
+    assert_eq!(outcome(&[]), (Step::Exact, winner.clone(), false));
+    assert_eq!(outcome(&[winner]), (Step::Exact, fallback.clone(), true));
+    assert_eq!(outcome(&[winner, fallback]), (Step::Default, best.clone(), false));
+    assert_eq!(bench.choose(&Settings::default(), 64, &[best]).unwrap().kernel, *winner);
+}
+
+#[test]
+fn a_row_with_an_unknown_kernel_is_passed_over() {
+    let bench = Bench::new();
+    let choice = bench.choose(&bench.settings(&[("portable_gone", "")]), 64, &[]).unwrap();
+    assert_eq!((choice.step, choice.origin), (Step::Default, None));
+}
+
+#[test]
+fn a_compile_error_is_reported_rather_than_hidden_by_a_slower_kernel() {
+    let bench = Bench::new();
+    let planner = |kernel: &Kernel| match *kernel == bench.kernels[1] {
+        true => Err(Error::Compile("spills".into())),
+        false => Ok(Box::new(())),
+    };
+    let error = Dispatcher::new(bench.winner_and_fallback()).plan(&*bench.backend, &gemm(64), &planner).unwrap_err();
+    assert_eq!(error, Error::Compile("spills".into()));
+}
+
+#[test]
+fn when_no_kernel_plans_the_error_gives_their_reasons() {
+    let planner = |_: &Kernel| Err::<Box<()>, _>(Error::Unavailable("no NVRTC".into()));
+    let error = Dispatcher::new(Settings::default()).plan(&*Bench::new().backend, &gemm(64), &planner).unwrap_err();
+    assert!(matches!(&error, Error::Unavailable(text) if text.contains("portable: no NVRTC")), "{error}");
+}
+
+#[test]
+fn strict_mode_refuses_whatever_would_run_untuned_and_says_why() {
+    let bench = Bench::new();
+    let strict = Settings { strict: true, ..bench.winner_and_fallback() };
+    assert_eq!(bench.choose(&strict, 33, &[]).unwrap().step, Step::Padded);
+    let refusal = |m, refused: &[&Kernel]| match bench.choose(&strict, m, refused) {
+        Err(Error::Untuned(text)) => text,
+        other => panic!("{other:?}"),
+    };
+    assert!(refusal(512, &[]).contains("M is 64, not 512"));
+    assert!(refusal(64, &[&bench.kernels[1], &bench.kernels[2]]).contains("cannot run this call: it takes no bias"));
+}
+
+#[test]
+fn an_empty_batch_needs_no_row() {
+    assert!(Bench::new().choose(&Settings { strict: true, ..Settings::default() }, 0, &[]).is_ok());
+}
+
+#[test]
+fn untuned_problems_are_recorded_once_each_even_when_refused() {
+    let (bench, folder) = (Bench::new(), tempfile::tempdir().unwrap());
+    let record = folder.path().join("new");
+    let settings = Settings { strict: true, record: Some(record.clone()), ..bench.winner_and_fallback() };
+    let served = [512, 64, 3, 512].map(|m| bench.choose(&settings, m, &[]).is_ok());
+    assert_eq!(served, [false, true, false, false]);
+    let list = fs::read_to_string(record.join("a8w8_blockscale_untuned_gemm.csv")).unwrap();
+    assert_eq!(list, "M,N,K\n512,384,640\n3,384,640\n");
+}

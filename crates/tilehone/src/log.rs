@@ -1,0 +1,95 @@
+//! The log, on standard error.
+//!
+//! An untuned problem is logged once, in a line whose form is stable because `shapes --from-log` reads it:
+//!
+//! ```text
+//! [tilehone] untuned step=default gfx=sm90_h100 cu_num=132 family=a8w8_blockscale_tuned_gemm M=3 N=512 K=7168 kernel=NAME
+//! ```
+//!
+//! Between `family` and `kernel` stand the columns of that family's shape list, spelt as in the list. A `;` may
+//! follow, and then free text that says why no better row served. At the `info` level, tuned problems get the same
+//! line, starting `tuned`.
+
+use std::fmt::{self, Write as _};
+use std::io::{self, Write as _};
+
+use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Metadata, Subscriber};
+
+use crate::{Error, Result};
+
+/// Prints tilehone's [`tracing`] events on standard error, for programs with no subscriber of their own.
+///
+/// `TILEHONE_LOG` sets the level: `off`, `error`, `warn` (the default: untuned problems and bad rows), `info` (also
+/// each tuned choice) or `debug`. Does nothing if the process already has a subscriber.
+///
+/// # Errors
+/// If `TILEHONE_LOG` is not a level.
+pub fn log_to_stderr() -> Result<()> {
+    let level = parse_level(&std::env::var("TILEHONE_LOG").unwrap_or_default())?;
+    tracing::subscriber::set_global_default(Stderr(level)).ok();
+    Ok(())
+}
+
+fn parse_level(text: &str) -> Result<LevelFilter> {
+    match text.trim().to_ascii_lowercase().as_str() {
+        "" | "warning" => Ok(LevelFilter::WARN),
+        name => name.parse().map_err(|_| {
+            Error::Input(format!("TILEHONE_LOG is `{text}`, but must be off, error, warn, info or debug"))
+        }),
+    }
+}
+
+struct Stderr(LevelFilter);
+
+impl Subscriber for Stderr {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event() && metadata.target().starts_with("tilehone") && *metadata.level() <= self.0
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(self.0)
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut line = String::from("[tilehone]");
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            match field.name() {
+                "message" => write!(line, " {value:?}"),
+                name => write!(line, " {name}={value:?}"),
+            }
+            .ok();
+        });
+        line.push('\n');
+        // One write keeps the lines of a server's ranks whole, and a closed pipe is no reason to fail a call.
+        io::stderr().write_all(line.as_bytes()).ok();
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+
+    fn enter(&self, _: &Id) {}
+
+    fn exit(&self, _: &Id) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn levels_are_read_in_any_case_and_a_typo_is_refused() {
+        assert_eq!(parse_level(""), Ok(LevelFilter::WARN));
+        assert_eq!(parse_level("WARNING"), Ok(LevelFilter::WARN));
+        assert_eq!(parse_level(" Info"), Ok(LevelFilter::INFO));
+        assert_eq!(parse_level("off"), Ok(LevelFilter::OFF));
+        assert!(parse_level("loud").unwrap_err().to_string().contains("TILEHONE_LOG is `loud`"));
+    }
+}
