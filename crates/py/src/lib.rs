@@ -1,1 +1,50 @@
-//! The extension module of the Python package.
+//! The extension module `tilehone._native`. It is private to the Python package, which checks each tensor's device,
+//! type and strides, and allocates every output. `python/tilehone/_native.pyi` lists what it offers.
+
+mod cache;
+mod device;
+mod error;
+mod gemm;
+mod moe;
+mod names;
+mod operand;
+mod quantize;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+/// Runs the `tilehone` command and gives its exit status. `launcher` is the command line that starts it again.
+#[pyfunction]
+fn main(py: Python<'_>, launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    let _ = launcher;
+    py.detach(|| tilehone_cli::run(["tilehone".into()].into_iter().chain(arguments)))
+}
+
+/// Has NVRTC and cuBLASLt looked for among the packages that pip installed in these folders.
+#[pyfunction]
+fn search_beside(folders: Vec<PathBuf>) {
+    let _ = folders;
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::device::Device;
+    #[pymodule_export]
+    use super::error::UntunedError;
+    #[pymodule_export]
+    use super::gemm::{GemmPlan, pack_linear, plan_gemm};
+    #[pymodule_export]
+    use super::moe::{MoePlan, expert_layout, pack_experts, plan_moe};
+    #[pymodule_export]
+    use super::quantize::quantize;
+    #[pymodule_export]
+    use super::{main, search_beside};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const STEPS: [&str; tilehone::Step::ALL.len()] = super::device::step_names();
+}

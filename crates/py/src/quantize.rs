@@ -1,0 +1,26 @@
+//! The stand-alone quantiser.
+
+use pyo3::prelude::*;
+use tilehone::{QuantizeArgs, QuantizeSpec};
+
+use crate::device::Device;
+use crate::error::Result;
+use crate::names;
+use crate::operand::{self, Tensor};
+
+#[pyfunction]
+pub(crate) fn quantize(
+    py: Python<'_>,
+    device: &Device,
+    stream: usize,
+    scheme: &str,
+    dtype: &str,
+    size: (usize, usize),
+    tensors: (Tensor, Tensor, Tensor),
+) -> Result<()> {
+    let ((rows, columns), (x, mut codes, mut scales)) = (size, tensors);
+    let place = device.inner.place();
+    let spec = QuantizeSpec { scheme: names::scheme(scheme)?, dtype: names::dtype(dtype)?, rows, columns };
+    let args = QuantizeArgs { x: x.mem(place), codes: codes.mem_mut(place), scales: scales.mem_mut(place) };
+    Ok(py.detach(|| device.inner.quantize(operand::stream(stream), &spec, args))?)
+}

@@ -1,0 +1,24 @@
+"""The public names that need torch."""
+
+from ._fused_moe import ActivationType, QuantType, fused_moe
+from ._gemm import PackedLinear, gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle, linear, pack_linear
+from ._moe import PackedExperts, moe, pack_experts
+from ._quantize import quantize
+from ._shuffle import shuffle_scale, shuffle_weight
+
+__all__ = [
+    "ActivationType",
+    "PackedExperts",
+    "PackedLinear",
+    "QuantType",
+    "fused_moe",
+    "gemm_a8w8_blockscale",
+    "gemm_a8w8_blockscale_bpreshuffle",
+    "linear",
+    "moe",
+    "pack_experts",
+    "pack_linear",
+    "quantize",
+    "shuffle_scale",
+    "shuffle_weight",
+]

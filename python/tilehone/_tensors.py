@@ -1,0 +1,114 @@
+"""Checks that every operator makes. They run on each eager call, so the passing path does little."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
+FLOATS = {**HALVES, torch.float32: "f32"}
+E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+BLOCK = 128
+MX_GROUP = 32
+_GPU_ALIGNMENT = 16
+
+
+def needs_dispatcher(x: Tensor) -> bool:
+    """Whether something must see the call as a custom operator: a compiler, a tracer, a subclass or autograd.
+
+    Other calls skip torch's dispatcher, which would take longer than all the rest.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    if type(x) is not Tensor:
+        return isinstance(x, Tensor)
+    return x.requires_grad or x.is_meta or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def refusal(name: str, problem: str) -> ValueError:
+    return ValueError(f"operand `{name}`: {problem}")
+
+
+def blocks(size: int, block: int = BLOCK) -> int:
+    return (size + block - 1) // block
+
+
+def ordinal_of(name: str, tensor: Tensor) -> int:
+    """The ordinal of the tensor's GPU, or -1 for the CPU."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"operand `{name}`: is {type(tensor).__name__}, but must be a torch tensor")
+    if tensor.is_cuda:
+        if torch.version.hip:
+            raise refusal(name, "is on an AMD GPU, but tilehone runs on NVIDIA GPUs and CPUs")
+        return tensor.get_device()
+    if tensor.is_cpu:
+        return -1
+    raise refusal(name, f"is on {tensor.device}, but tilehone runs on cuda and cpu")
+
+
+def check(name: str, tensor: Tensor, ordinal: int, dtypes: Collection[torch.dtype]) -> None:
+    """Refuses a tensor on another device than the call's, or of another type."""
+    if ordinal_of(name, tensor) != ordinal:
+        place = "cpu" if ordinal < 0 else f"cuda:{ordinal}"
+        raise refusal(name, f"is on {tensor.device}, but the operator runs on {place}")
+    if tensor.dtype not in dtypes:
+        raise wrong_dtype(name, tensor.dtype, dtypes)
+
+
+def wrong_dtype(name: str, dtype: torch.dtype, dtypes: Collection[torch.dtype]) -> ValueError:
+    problem = f"is {dtype}, but must be {' or '.join(map(str, dtypes))}"
+    if dtype == torch.float8_e4m3fnuz and FP8 in dtypes:
+        problem += "; FNUZ is the FP8 of AMD's gfx942, which tilehone does not run, so quantise again to e4m3fn"
+    return refusal(name, problem)
+
+
+def wrong_shape(name: str, tensor: Tensor, *needed: int | str) -> ValueError:
+    return refusal(name, f"has shape {list(tensor.shape)}, but needs [{', '.join(map(str, needed))}]")
+
+
+def check_shape(name: str, tensor: Tensor, *needed: int) -> None:
+    if tensor.shape != needed:
+        raise wrong_shape(name, tensor, *needed)
+
+
+def aligned(tensor: Tensor, ordinal: int) -> Tensor:
+    return tensor.clone() if ordinal >= 0 and tensor.data_ptr() % _GPU_ALIGNMENT else tensor
+
+
+def dense(tensor: Tensor, ordinal: int) -> Tensor:
+    """The tensor, or a copy if it is strided or starts where a GPU kernel cannot read."""
+    if tensor.is_contiguous() and (ordinal < 0 or not tensor.data_ptr() % _GPU_ALIGNMENT):
+        return tensor
+    # Torch has no strided copy for some of its one-byte types.
+    source = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+    return source.clone(memory_format=torch.contiguous_format).view(tensor.dtype)
+
+
+def f32_scales(name: str, scales: Tensor, ordinal: int, floats: Collection[torch.dtype] = (torch.float32,)) -> Tensor:
+    """Block scales as f32, from one of `floats` or from E8M0."""
+    if ordinal_of(name, scales) == ordinal and scales.dtype is torch.float32:
+        return scales
+    check(name, scales, ordinal, (*floats, *E8M0))
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype in E8M0 else scales).float()
+
+
+def stream_of(ordinal: int) -> int:
+    return 0 if ordinal < 0 else torch._C._cuda_getCurrentRawStream(ordinal)
+
+
+def is_capturing(ordinal: int) -> bool:
+    if ordinal < 0:
+        return False
+    with torch.cuda.device(ordinal):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(function: str, ordinal: int, advice: str = "call it before the capture") -> None:
+    if is_capturing(ordinal):
+        raise RuntimeError(f"{function} must wait for the GPU to pack weights, which a CUDA graph cannot; {advice}")
+
+
+def workspace(like: Tensor, size: int) -> Tensor | None:
+    """Scratch memory for one call. Torch reuses it only in the order of this stream, or within this graph's pool."""
+    return like.new_empty(size, dtype=torch.uint8) if size else None
