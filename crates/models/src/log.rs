@@ -19,6 +19,8 @@ const MOE_COLUMNS: [&str; 12] = [
     "doweight_stage1",
 ];
 const PLAIN: &str = "a8w8_blockscale_tuned_gemm";
+const PRESHUFFLED: &str = "a8w8_blockscale_bpreshuffle_tuned_gemm";
+const MOE: &str = "tuned_fmoe";
 
 /// One lookup in a log.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -36,7 +38,8 @@ pub struct Sighting {
 type Parser = fn(&str) -> Option<Sighting>;
 
 /// How each kind of message begins.
-const OPENINGS: [(&str, Parser); 4] = [
+const OPENINGS: [(&str, Parser); 5] = [
+    ("tuned step=", ours),
     ("shape is M:", gemm),
     ("shape M:", gemm),
     ("[fused_moe] using ", moe),
@@ -98,7 +101,7 @@ fn gemm(message: &str) -> Option<Sighting> {
     } else if table.contains("a4w4") || outcome.contains(", splitK is ") {
         "a4w4_blockscale_tuned_gemm"
     } else if preshuffled {
-        "a8w8_blockscale_bpreshuffle_tuned_gemm"
+        PRESHUFFLED
     } else {
         PLAIN
     };
@@ -127,5 +130,15 @@ fn moe(message: &str) -> Option<Sighting> {
         };
         key.push((column, cell));
     }
-    Some(Sighting { family: "tuned_fmoe", key, tuned: choice.contains("kernelName1="), unfamiliar_table: None })
+    Some(Sighting { family: MOE, key, tuned: choice.contains("kernelName1="), unfamiliar_table: None })
+}
+
+/// `[un]tuned step=default gfx=... cu_num=... family=... M=3 N=512 K=7168 kernel=...`
+fn ours(message: &str) -> Option<Sighting> {
+    let (fields, _) = message.split_once(" kernel=")?;
+    let family = [PLAIN, PRESHUFFLED, MOE].into_iter().find(|&name| after(fields, " family=") == Some(name))?;
+    let columns: &[&str] = if family == MOE { &MOE_COLUMNS } else { &["M", "N", "K"] };
+    let cell = |&column: &&'static str| Some((column, after(fields, &format!(" {column}="))?.to_owned()));
+    let key = columns.iter().map(cell).collect::<Option<_>>()?;
+    Some(Sighting { family, key, tuned: matches!(after(fields, "step=")?, "exact" | "padded"), unfamiliar_table: None })
 }

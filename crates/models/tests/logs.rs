@@ -67,6 +67,17 @@ fn examples() -> Vec<(String, String)> {
             lines.push((format!("[fused_moe] {message}"), format!("tuned_fmoe {CELLS} {outcome}")));
         }
     }
+    let columns =
+        "token model_dim inter_dim expert topk act_type dtype q_dtype_a q_dtype_w q_type use_g1u1 doweight_stage1";
+    let moe: Vec<_> = columns.split(' ').zip(CELLS.split(',')).map(|(name, cell)| format!("{name}={cell}")).collect();
+    for (family, fields, cells) in
+        [("a8w8_blockscale_tuned_gemm", "M=3 N=512 K=7168", "3,512,7168"), ("tuned_fmoe", &moe.join(" "), CELLS)]
+    {
+        for (opening, outcome) in [("untuned step=nearest", "miss"), ("tuned step=padded", "hit")] {
+            let line = format!("[tilehone] {opening} gfx=sm90_h100 cu_num=132 family={family} {fields} kernel=k");
+            lines.push((line, format!("{family} {cells} {outcome}")));
+        }
+    }
     lines
 }
 
