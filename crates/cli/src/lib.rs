@@ -50,10 +50,10 @@ impl From<bool> for Answer {
 }
 
 impl Command {
-    fn run(self) -> Result<Answer> {
+    fn run(self, launcher: &[OsString]) -> Result<Answer> {
         match self {
             Self::Model(command) => command.run(),
-            Self::Device(command) => command.run(),
+            Self::Device(command) => command.run(launcher),
             Self::Table(command) => command.run(),
         }
     }
@@ -61,6 +61,14 @@ impl Command {
 
 /// Runs a command line, whose first item is the program's name, and returns the exit status.
 pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    run_as(&[std::env::current_exe().map_or_else(|_| "tilehone".into(), OsString::from)], args)
+}
+
+/// As [`run`], inside another program. `launcher` is the command line that starts tilehone again for a tuning's
+/// workers, such as `python -m tilehone`.
+pub fn run_as(launcher: &[OsString], args: impl IntoIterator<Item = impl Into<OsString>>) -> u8 {
+    let mut args: Vec<OsString> = args.into_iter().map(Into::into).collect();
+    device::respell(&mut args);
     let cli = match Cli::try_parse_from(args) {
         Ok(cli) => cli,
         Err(usage) => {
@@ -70,7 +78,7 @@ pub fn run(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         }
     };
     log::to_stderr();
-    match cli.command.run() {
+    match cli.command.run(launcher) {
         Ok(Answer::Yes) => 0,
         Ok(Answer::No) => 1,
         Err(error) => {

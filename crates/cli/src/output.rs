@@ -90,7 +90,8 @@ impl Rows {
         std::iter::once(self.columns.clone()).chain(self.rows.iter().map(move |row| row.iter().map(cell).collect()))
     }
 
-    fn csv(&self) -> io::Result<Vec<u8>> {
+    /// The rows as CSV.
+    pub fn csv(&self) -> io::Result<Vec<u8>> {
         let mut writer = csv::Writer::from_writer(Vec::new());
         self.texts().try_for_each(|row| writer.write_record(row))?;
         writer.into_inner().map_err(|error| error.into_error())

@@ -18,8 +18,7 @@ use pyo3::prelude::*;
 /// Runs the `tilehone` command and gives its exit status. `launcher` is the command line that starts it again.
 #[pyfunction]
 fn main(py: Python<'_>, launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
-    let _ = launcher;
-    py.detach(|| tilehone_cli::run(["tilehone".into()].into_iter().chain(arguments)))
+    py.detach(|| tilehone_cli::run_as(&launcher, ["tilehone".into()].into_iter().chain(arguments)))
 }
 
 /// Has NVRTC and cuBLASLt looked for among the packages that pip installed in these folders.

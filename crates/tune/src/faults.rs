@@ -16,8 +16,8 @@
 //!
 //! With any `timed` candidate the clock is simulated: real kernels take 1000 microseconds, and times vary by 2%.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use tilehone_core::{
     Backend, Buffer, Candidate, Catalog, DeviceInfo, Dtype, Entry, Error, ExpertLayout, ExpertWeights, GemmArgs,
@@ -43,6 +43,14 @@ pub fn inject(inner: Arc<dyn Backend>, illegal_access: IllegalAccess) -> Arc<dyn
     let faults = list.split(',').filter(|fault| !fault.is_empty()).map(fault).collect();
     let catalog = Box::leak(Box::new(FaultyCatalog { inner: inner.catalog(), faults }));
     Arc::new(FaultyBackend { inner, catalog, illegal_access, simulated: list.contains("timed") })
+}
+
+/// A registry that also takes the names of faulty candidates, so that their rows can be saved.
+pub fn catalog(inner: &'static dyn Catalog) -> &'static dyn Catalog {
+    static MADE: Mutex<Vec<&'static FaultyCatalog>> = Mutex::new(Vec::new());
+    let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = made.iter().find(|made| std::ptr::eq(made.inner.entries(), inner.entries())).copied();
+    known.unwrap_or_else(|| *made.push_mut(Box::leak(Box::new(FaultyCatalog { inner, faults: Vec::new() }))))
 }
 
 fn kind_of(name: &str) -> Option<&str> {

@@ -1,5 +1,7 @@
 //! What a tuning is asked for, and what it gives back. These types cross process and machine boundaries as JSON.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use tilehone_core::{DeviceInfo, Error, Kernel, Libtype, Problem, Target};
 
@@ -71,7 +73,6 @@ impl Job {
 
 /// How a candidate fared.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
 pub enum Status {
     /// It is the shape's best kernel.
     Winner,
@@ -110,6 +111,24 @@ impl Status {
             Error::OutOfMemory(_) => Self::OutOfMemory,
             _ => Self::Fault,
         }
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Winner => "winner",
+            Self::Fallback => "fallback",
+            Self::Lost => "lost",
+            Self::Pruned => "pruned",
+            Self::Quarantined => "quarantined",
+            Self::Unfit => "unfit",
+            Self::CompileError => "compile_error",
+            Self::OutOfMemory => "out_of_memory",
+            Self::Wrong => "wrong",
+            Self::Fault => "fault",
+            Self::Hang => "hang",
+        })
     }
 }
 

@@ -5,9 +5,9 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use tilehone_core::{Error, Problem, Result, WeightLayout};
+use tilehone_core::{Error, MoeProblem, Problem, Result, WeightLayout};
 
-use crate::{Outcome, Status, Trial};
+use crate::{Outcome, Trial};
 
 const HEADER: &str = "gfx,cu_num,op,M,N,K,expert,topk,options,libtype,kernel,status,\
                       predicted_us,screened_us,final_us,skewed_us,detail,card,driver,compiler\n";
@@ -17,7 +17,7 @@ const HEADER: &str = "gfx,cu_num,op,M,N,K,expert,topk,options,libtype,kernel,sta
 struct Line<'a> {
     target: (&'a str, usize),
     key: &'a (&'static str, [usize; 3], [Option<usize>; 2], String),
-    kernel: (&'static str, String, Status),
+    kernel: (&'static str, String, String),
     times_us: [Option<String>; 4],
     detail: String,
     device: [&'a str; 3],
@@ -71,24 +71,28 @@ impl Journal {
     }
 }
 
+/// The part of a MoE's key that is not sizes, in a few words: `w=mxfp4 a=mxfp8 silu bf16`.
+pub fn moe_options(problem: &MoeProblem) -> String {
+    let MoeProblem { weights, activations, activation, dtype, .. } = problem;
+    let quantized = activations.scheme().map_or_else(|| format!("{dtype:?}"), |_| format!("{activations:?}"));
+    let early = if problem.doweight_stage1 { " doweight_stage1" } else { "" };
+    format!("w={weights:?} a={quantized} {activation:?} {dtype:?}{early}").to_lowercase()
+}
+
 fn lines(Outcome { problem, device, trials, .. }: &Outcome) -> io::Result<Vec<u8>> {
     let key = match problem {
         Problem::Gemm(p) => {
             let options = if p.layout == WeightLayout::Preshuffled { "preshuffled" } else { "" };
             ("gemm", [p.m, p.n, p.k], [None; 2], options.into())
         }
-        Problem::Moe(p) => {
-            let early = if p.doweight_stage1 { " doweight_stage1" } else { "" };
-            let options = format!("w={:?} a={:?} {:?} {:?}{early}", p.weights, p.activations, p.activation, p.dtype);
-            ("moe", [p.token, p.inter_dim, p.model_dim], [Some(p.expert), Some(p.topk)], options.to_lowercase())
-        }
+        Problem::Moe(p) => ("moe", [p.token, p.inter_dim, p.model_dim], [Some(p.expert), Some(p.topk)], moe_options(p)),
     };
     let mut writer = csv::WriterBuilder::new().has_headers(false).from_writer(Vec::new());
     for Trial { kernel, status, predicted_us, screened_us, final_us, skewed_us, detail } in trials {
         writer.serialize(Line {
             target: (&device.target.gfx, device.target.cu_num),
             key: &key,
-            kernel: (kernel.libtype.name(), kernel.to_string(), *status),
+            kernel: (kernel.libtype.name(), kernel.to_string(), status.to_string()),
             times_us: [predicted_us, screened_us, final_us, skewed_us].map(|us| us.map(|us| format!("{us:.3}"))),
             detail: detail.split_whitespace().collect::<Vec<_>>().join(" "),
             device: [&device.card, &device.driver, &device.compiler],

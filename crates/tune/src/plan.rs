@@ -120,12 +120,12 @@ pub(crate) fn candidates(backend: &dyn Backend, problem: &Problem) -> Vec<Candid
 }
 
 /// Enough threads to keep every core compiling while some of them wait for a kernel that another is compiling.
-pub fn planning_threads() -> usize {
+pub(crate) fn planning_threads() -> usize {
     2 * thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// Maps `items` on up to `threads` threads, and keeps their order.
-pub fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub(crate) fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let next = AtomicUsize::new(0);
     let drain = || {
         let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
@@ -153,8 +153,8 @@ pub(crate) fn stages<T>(items: impl IntoIterator<Item = T>, problem: impl Fn(&T)
     std::iter::once(gemms.into_iter().flatten().collect()).chain(moes).collect()
 }
 
-/// [`in_parallel`] on all cores, for work that compiles. Neighbours often share a kernel, so they are taken apart.
-pub(crate) fn compile_all<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+/// Maps `items` on all cores, for work that compiles. Neighbours often share a kernel, so they are taken apart.
+pub fn compile_all<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     let mut order: Vec<usize> = (0..items.len()).collect();
     fastrand::Rng::with_seed(0).shuffle(&mut order);
     let mut results = in_parallel(&order, planning_threads(), |&index| (index, work(&items[index])));
@@ -164,7 +164,7 @@ pub(crate) fn compile_all<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R 
 
 /// Orders work so that threads side by side seldom need the same compilation: each kernel's first use comes first,
 /// and similar names, which may differ in a launch parameter alone, are scattered.
-pub fn scatter<T, K: Hash + Eq>(work: &mut Vec<T>, kernel: impl Fn(&T) -> K) {
+pub(crate) fn scatter<T, K: Hash + Eq>(work: &mut Vec<T>, kernel: impl Fn(&T) -> K) {
     let hasher = BuildHasherDefault::<DefaultHasher>::default();
     let mut seen = HashSet::new();
     let rank = |(index, item)| {

@@ -1,0 +1,215 @@
+//! `tilehone tune`.
+
+mod destination;
+mod farm;
+mod flags;
+mod ledger;
+
+use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Instant;
+
+use tilehone_core::{Error, Kernel, Libtype, Problem, Result, WeightLayout};
+use tilehone_tables::{Family, Origin, Row, Tables, shapes};
+use tilehone_tune::{Incumbent, Job, Report, Settings, Station};
+
+use self::destination::{Destination, same_file};
+use self::flags::Devices;
+pub use self::flags::Tune;
+use self::ledger::{Entry, Ledger};
+use super::backend::{self, Operator};
+use super::columns::count;
+use super::progress::note_elapsed;
+use super::verify::{self, Verify};
+use crate::Answer;
+use crate::options::{DeviceName, DeviceOption};
+use crate::output;
+
+/// The rows that exist before a tuning.
+struct Before {
+    /// Those of `-o`, and of the tables folder that it lies in.
+    saved: Tables,
+    /// With `--compare`, all that the operators would read if they were given those too.
+    serving: Option<Tables>,
+}
+
+impl Tune {
+    pub fn run(self, program: &[OsString]) -> Result<Answer> {
+        let start = Instant::now();
+        let settings = self.settings()?;
+        for (flag, why) in self.idle_flags() {
+            output::note(format_args!("note: {flag} changes nothing: {why}"));
+        }
+        if let Some(Some(table)) = &self.run_config {
+            let (tables, device) = (vec![table.clone()], DeviceOption { device: self.one_device() });
+            return Verify { tables, preshuffle: self.preshuffle, time: true, device, format: self.format }.run();
+        }
+        let listed = self.shapes()?;
+        let destination = self.output.as_deref().map(Destination::new).transpose()?;
+        if self.run_config.is_some() {
+            return self.run_shapes(&listed, destination.as_ref(), start);
+        }
+        if destination.is_none() && (!self.compare || self.update_improved) {
+            return Err(Error::Input("tune needs -o, the table or folder that the rows go to".into()));
+        }
+        if let Some(Destination::File(file)) = &destination {
+            one_family(file, &listed)?;
+        }
+
+        let mut ledger = Ledger::new(&self)?;
+        let table_for = |(problem, origin): &(Problem, Origin)| {
+            destination.as_ref().map(|destination| destination.table_for(&origin.path, Family::of(problem)))
+        };
+        for shape in &listed {
+            table_for(shape).map_or(Ok(()), |table| ledger.open(&table, Family::of(&shape.0)))?;
+        }
+        let before = self.before(&listed, destination.as_ref())?;
+        let mut farm = farm::start(&self, program)?;
+        let stations = farm.stations();
+        check_libtypes(&settings, &stations)?;
+
+        let (mut jobs, mut entries) = (Vec::new(), HashMap::new());
+        for shape @ (problem, origin) in &listed {
+            let Some((job, row)) = self.job(*problem, &before, destination.as_ref(), &stations, &settings) else {
+                continue;
+            };
+            let table = row.map(|row| row.origin.path.to_path_buf()).or_else(|| table_for(shape));
+            table.as_ref().map_or(Ok(()), |table| ledger.open(table, Family::of(problem)))?;
+            entries.insert(*problem, Entry { origin: origin.clone(), table });
+            jobs.push(job);
+        }
+        let present = listed.len() - jobs.len();
+        let hint = if present > 0 && !self.all { " (--all retunes them)" } else { "" };
+        output::note(format_args!("{} to tune, {present} tuned already{hint}", count(jobs.len(), "shape")));
+
+        ledger.begin(jobs.len());
+        farm.run(jobs, &settings, &mut |report| match report {
+            Report::Compiled(done, of) => {
+                ledger.compiled(done, of);
+                Ok(())
+            }
+            Report::Done(outcome) => ledger.record(&outcome, &entries[&outcome.problem], &before.saved),
+        })?;
+        drop(farm);
+        ledger.end();
+        note_elapsed(start);
+        ledger.print(present)
+    }
+
+    fn one_device(&self) -> Option<DeviceName> {
+        self.device.map(|devices| if let Devices::One(device) = devices { device } else { DeviceName::Cuda(0) })
+    }
+
+    fn shapes(&self) -> Result<Vec<(Problem, Origin)>> {
+        if self.input.is_empty() {
+            return Err(Error::Input("tune needs -i, a shape list or a folder of them".into()));
+        }
+        let mut listed = shapes::read_problems(&self.input, self.preshuffle)?;
+        if self.last {
+            listed.drain(..listed.len().saturating_sub(1));
+        }
+        if let Some((_, origin)) = listed.iter().find(|(problem, _)| problem.tokens() == 0) {
+            return Err(origin.error("an empty batch runs no kernel, so there is nothing to tune"));
+        }
+        Ok(listed)
+    }
+
+    fn before(&self, listed: &[(Problem, Origin)], destination: Option<&Destination>) -> Result<Before> {
+        let is_shuffled =
+            |problem: &Problem| matches!(problem, Problem::Gemm(p) if p.layout == WeightLayout::Preshuffled);
+        let preshuffle = listed.first().is_some_and(|(problem, _)| is_shuffled(problem));
+        let read = |base| match destination {
+            Some(destination) => destination.read_over(base, preshuffle),
+            None => Ok(base),
+        };
+        let serves = self.compare || self.run_config.is_some();
+        let serving = serves.then(|| read(Tables::load(&self.tables.tables)?)).transpose()?;
+        Ok(Before { saved: read(Tables::default())?, serving })
+    }
+
+    /// `--run_config` without a table.
+    fn run_shapes(&self, listed: &[(Problem, Origin)], to: Option<&Destination>, start: Instant) -> Result<Answer> {
+        let Before { saved, serving } = self.before(listed, to)?;
+        let operator = Operator::open(self.one_device(), &serving.unwrap_or_default())?;
+        let target = &operator.backend().info().target;
+        let mut problems: Vec<Problem> = listed.iter().map(|&(problem, _)| problem).collect();
+        problems.retain(|problem| self.all || saved.get(target, problem, false).is_none());
+        if problems.is_empty() {
+            output::line("every shape has a row already; give --run_config the table to check those")?;
+            return Ok(Answer::Yes);
+        }
+        verify::run_shapes(&operator, &problems, self.format, start)
+    }
+
+    /// What is left to do for a shape, and the row of the destination that it would replace or stand beside.
+    fn job<'a>(
+        &self,
+        problem: Problem,
+        before: &'a Before,
+        destination: Option<&Destination>,
+        stations: &[Station],
+        settings: &Settings,
+    ) -> Option<(Job, Option<&'a Row>)> {
+        let mut job = Job { compare: self.compare, ..Job::new(problem) };
+        job.fallback |= self.fallback;
+        let is_ours = |row: &&Row| destination.is_some_and(|destination| destination.holds(&row.origin));
+        let (mut own_row, mut present, mut whole) = (None, false, false);
+        for Station { info, libtypes } in stations {
+            let target = &info.target;
+            let fits =
+                |kernel: &Kernel| backend::catalog(target).is_ok_and(|c| c.fits(target, &problem, kernel).is_ok());
+            let [winner, fallback] = [false, true].map(|fallback| before.saved.get(target, &problem, fallback));
+            // A row whose kernel has left the registry serves nothing, so its shape is tuned again.
+            own_row = own_row.or(winner.filter(is_ours));
+            job.fallback |= fallback.is_some();
+            let [winner, fallback] = [winner, fallback].map(|row| row.filter(|row| fits(&row.kernel)));
+            if let Some(winner) = winner {
+                let is_other =
+                    |libtype: &Libtype| *libtype != winner.kernel.libtype && settings.libtypes.contains(libtype);
+                present = true;
+                whole |= !job.fallback || self.compare || fallback.is_some() || !libtypes.iter().any(is_other);
+            }
+            let usable = |kernel: &Kernel| libtypes.contains(&kernel.libtype) && fits(kernel);
+            let [winner, fallback] = match &before.serving {
+                Some(serving) => [serving.lookup(target, &problem, usable).row, fallback],
+                None if self.all => [winner.filter(is_ours), fallback.filter(is_ours)],
+                None => [winner, fallback],
+            }
+            .map(|row| row.map(|row| row.kernel.clone()));
+            if job.incumbents.iter().all(|incumbent| incumbent.target != *target) {
+                job.incumbents.push(Incumbent { target: target.clone(), winner, fallback });
+            }
+        }
+        job.challenge = self.all || !present;
+        // A table that is its own shape list is retuned for this device's rows alone.
+        let lists_itself =
+            matches!(destination, Some(Destination::File(file)) if self.input.iter().any(|list| same_file(list, file)));
+        let wanted = if self.all { own_row.is_some() || !lists_itself } else { !whole };
+        wanted.then_some((job, own_row))
+    }
+}
+
+fn one_family(table: &Path, listed: &[(Problem, Origin)]) -> Result<()> {
+    let Some((first, _)) = listed.first() else { return Ok(()) };
+    match listed.iter().find(|(problem, _)| Family::of(problem) != Family::of(first)) {
+        Some((other, origin)) => Err(origin.error(format_args!(
+            "this shape belongs in a table of {}, and those before it in one of {}; give -o a folder in place of {}",
+            Family::of(other),
+            Family::of(first),
+            table.display()
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn check_libtypes(settings: &Settings, stations: &[Station]) -> Result<()> {
+    let is_idle = |station: &&Station| !station.libtypes.iter().any(|libtype| settings.libtypes.contains(libtype));
+    let Some(Station { info, libtypes }) = stations.iter().find(is_idle) else { return Ok(()) };
+    let names: Vec<&str> = libtypes.iter().map(|libtype| libtype.name()).collect();
+    Err(Error::Unavailable(if names.is_empty() {
+        format!("no libtype is available on {}; `tilehone doctor` says why", info.target)
+    } else {
+        format!("--libtype leaves no kernel: {} runs only {}", info.target, names.join(", "))
+    }))
+}
