@@ -1,0 +1,84 @@
+//! Sizes and launches `mma.cu`, the GEMM for sm_80 and later.
+#![allow(unsafe_code)]
+
+use std::fmt;
+
+use tilehone_core::{GemmProblem, Result, Stream, WeightLayout};
+
+use super::operands::{Engine, Operands};
+use crate::chip::{CLOCKS_PER_US, Chip};
+use crate::runtime::{Function, Geometry, Source};
+
+/// Weight rows per warp.
+const WARP_ROWS: usize = 32;
+const WARPS: usize = 8;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Config {
+    /// Tokens per warp.
+    tokens: usize,
+    /// A CTA's warps along M and along K. The rest of its eight go along N.
+    warps_m: usize,
+    pub warps_k: usize,
+}
+
+pub const CONFIGS: [Config; 6] = [
+    Config { tokens: 8, warps_m: 1, warps_k: 8 },
+    Config { tokens: 16, warps_m: 1, warps_k: 8 },
+    Config { tokens: 32, warps_m: 1, warps_k: 8 },
+    Config { tokens: 32, warps_m: 1, warps_k: 2 },
+    Config { tokens: 64, warps_m: 1, warps_k: 4 },
+    Config { tokens: 64, warps_m: 2, warps_k: 1 },
+];
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "gemm_{}x{}_t{}_split{}", self.tile_m(), self.tile_n(), self.tokens, self.warps_k)
+    }
+}
+
+impl Config {
+    pub const fn tile_m(&self) -> usize {
+        self.tokens * self.warps_m
+    }
+
+    const fn tile_n(&self) -> usize {
+        WARP_ROWS * WARPS / (self.warps_m * self.warps_k)
+    }
+
+    pub fn source(&self, layout: WeightLayout) -> Source {
+        Source::new::<Operands>("gemm_mma", include_str!("mma.cu"))
+            .define("TOKENS", self.tokens)
+            .define("WARPS_M", self.warps_m)
+            .define("WARPS_N", self.tile_n() / WARP_ROWS)
+            .define("WARPS_K", self.warps_k)
+            .define("SHUFFLED", layout == WeightLayout::Preshuffled)
+    }
+
+    pub fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
+        let waves = (problem.m.div_ceil(self.tile_m()) * problem.n.div_ceil(self.tile_n())).div_ceil(chip.sms);
+        let block_clocks = 1500.0 + 45.0 * self.tokens as f64;
+        let busy =
+            waves as f64 * (problem.k_blocks().div_ceil(self.warps_k) as f64 + 0.5) * block_clocks / CLOCKS_PER_US;
+        5.0 + busy.max(1.3 * (problem.n * problem.padded_k()) as f64 / chip.bytes_per_us)
+    }
+}
+
+pub struct Loaded {
+    pub kernel: Function,
+    pub config: Config,
+}
+
+impl Engine for Loaded {
+    unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
+        let (config, (m, n, _), threads) = (self.config, operands.sizes(), 32 * WARPS);
+        let geometry = Geometry {
+            grid: [n.div_ceil(config.tile_n()), m.div_ceil(config.tile_m())],
+            threads,
+            shared_bytes: if config.warps_k > 1 { threads * config.tokens * 4 } else { 0 },
+            cluster: 1,
+        };
+        // SAFETY: the caller vouches for the operands, and shared memory holds every thread's sums.
+        unsafe { self.kernel.launch(stream, &geometry, &[], operands) }
+    }
+}

@@ -1,0 +1,104 @@
+//! FP8 block-scale GEMM: its four families of kernels, and the choice among them.
+
+mod cublaslt;
+mod mma;
+mod operands;
+mod plan;
+pub mod stream;
+pub mod tile;
+
+use std::sync::LazyLock;
+
+pub use plan::Plan;
+#[cfg(test)]
+pub use plan::Staging;
+use tilehone_core::{Candidate, Dtype, Entry, Error, GemmProblem, Kernel, Libtype, QuantScheme, Result, Role};
+
+use crate::catalog::Registry;
+use crate::chip::Chip;
+use crate::quantize;
+use crate::runtime::Source;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Config {
+    Stream(stream::Config),
+    Tile(tile::Config),
+    Mma(mma::Config),
+    Cublaslt,
+}
+
+pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
+    let wgmma = stream::Config::all().map(Config::Stream).chain(tile::Config::all().map(Config::Tile));
+    Registry::new(wgmma.chain(mma::CONFIGS.map(Config::Mma)).chain([Config::Cublaslt]).collect(), |config| {
+        config.entry().name
+    })
+});
+
+impl Config {
+    pub fn of(kernel: &Kernel) -> Result<Self> {
+        let config = REGISTRY.parse(&kernel.to_string(), "GEMM")?;
+        if Libtype::of_kernel(&kernel.name) != Some(kernel.libtype) {
+            return Err(Error::Unsupported(format!("`{kernel}` is not in the libtype {}", kernel.libtype)));
+        }
+        Ok(config)
+    }
+
+    pub fn entry(&self) -> Entry {
+        let (libtype, name, block_m, split_k) = match self {
+            Self::Stream(config) => (Libtype::Wgmma, config.to_string(), config.shape.tokens, config.shape.split),
+            Self::Tile(config) => (Libtype::Wgmma, config.to_string(), config.shape.tile_m(), 1),
+            Self::Mma(config) => (Libtype::Mma, config.to_string(), config.tile_m(), config.warps_k),
+            Self::Cublaslt => (Libtype::Cublaslt, "blockscale".into(), 128, 1),
+        };
+        Entry { libtype, name: format!("{libtype}_{name}"), role: Role::Gemm, block_m, split_k }
+    }
+
+    pub fn fits(&self, problem: &GemmProblem) -> Result<()> {
+        let refusal = match self {
+            Self::Tile(config) => config.shape.refusal(problem),
+            Self::Cublaslt => cublaslt::refusal(problem),
+            Self::Stream(_) | Self::Mma(_) => None,
+        };
+        refusal.map_or(Ok(()), |reason| Err(Error::Unsupported(format!("`{}` {reason}", self.entry().name))))
+    }
+
+    /// The kernels behind every form of call on `problem`'s shape.
+    pub fn sources(&self, problem: &GemmProblem) -> Result<Vec<Source>> {
+        self.fits(problem)?;
+        let mut sources = match self {
+            Self::Stream(config) => vec![config.shape.source(problem.layout)],
+            Self::Tile(config) => config.shape.sources(problem),
+            Self::Mma(config) => vec![config.source(problem.layout)],
+            Self::Cublaslt => Vec::new(),
+        };
+        sources.extend([Dtype::Bf16, Dtype::F16].map(|dtype| quantize::source(QuantScheme::Fp8Rows, dtype)));
+        Ok(sources)
+    }
+}
+
+/// The `count` cheapest of `costs`, cheapest first.
+fn cheapest<T>(costs: impl Iterator<Item = (T, f64)>, count: usize) -> Vec<(T, f64)> {
+    let mut costs: Vec<_> = costs.collect();
+    costs.sort_by(|a, b| a.1.total_cmp(&b.1));
+    costs.truncate(count);
+    costs
+}
+
+pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<Candidate> {
+    /// A Hopper kernel predicted to take this many times the best one's time is not worth compiling.
+    const HOPELESS: f64 = 1.4;
+    let streams = stream::candidates(chip, problem).into_iter().map(|(config, us)| (Config::Stream(config), us));
+    let tiles = tile::candidates(chip, problem).into_iter().map(|(config, us)| (Config::Tile(config), us));
+    let mut costs = cheapest(streams.chain(tiles), 48);
+    let best = costs.first().map_or(0.0, |cost| cost.1);
+    costs.retain(|cost| cost.1 <= HOPELESS * best);
+    costs.extend(cheapest(mma::CONFIGS.iter().map(|config| (Config::Mma(*config), config.cost(chip, problem))), 2));
+    if cublaslt::refusal(problem).is_none() {
+        costs.push((Config::Cublaslt, 1.2 * best + 4.0));
+    }
+    let candidate = |(config, predicted_us): (Config, f64)| {
+        let Entry { libtype, name, .. } = config.entry();
+        Candidate { kernel: Kernel { libtype, name, name2: None }, predicted_us }
+    };
+    costs.into_iter().map(candidate).collect()
+}

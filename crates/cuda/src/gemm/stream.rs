@@ -1,0 +1,224 @@
+//! Sizes and launches `stream.cu`, the weight-streaming GEMM for few tokens.
+#![allow(unsafe_code)]
+
+use std::fmt;
+
+use tilehone_core::{BLOCK, GemmProblem, Result, Stream, WeightLayout};
+
+use super::cheapest;
+use super::operands::{Engine, Operands};
+use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
+use crate::runtime::{Context, Function, Geometry, Source};
+
+const MOST_STAGES: usize = 16;
+/// The most shared memory with which two CTAs fit on an SM.
+const HALF_LIMIT: usize = (SHARED_LIMIT - 1024) / 2;
+
+/// How the work is cut up.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    pub tokens: usize,
+    /// Weight rows per tile.
+    pub rows: usize,
+    /// K blocks per stage.
+    pub blocks: usize,
+    /// CTAs of a cluster that share a tile's K.
+    pub split: usize,
+}
+
+/// How a call overlaps with its neighbours. None of it is compiled in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Overlap {
+    /// Whether the ring takes half an SM, so that the next kernel can start beside this one, or all of it.
+    half_ring: bool,
+    /// Stages beyond the ring to pull into L2 while the previous kernel runs.
+    prefetch: usize,
+    /// Whether the next kernel is admitted at the start, or after the last load.
+    admit_early: bool,
+}
+
+const OVERLAPS: [Overlap; 6] = [
+    Overlap { half_ring: false, prefetch: 1, admit_early: true },
+    Overlap { half_ring: false, prefetch: 1, admit_early: false },
+    Overlap { half_ring: false, prefetch: 0, admit_early: true },
+    Overlap { half_ring: false, prefetch: 2, admit_early: true },
+    Overlap { half_ring: true, prefetch: 0, admit_early: false },
+    Overlap { half_ring: true, prefetch: 1, admit_early: true },
+];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Config {
+    pub shape: Shape,
+    overlap: Overlap,
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Shape { tokens, rows, blocks, split }, overlap) = (self.shape, self.overlap);
+        let ring = if overlap.half_ring { "half" } else { "full" };
+        let admit = if overlap.admit_early { "early" } else { "late" };
+        write!(f, "stream_{tokens}x{rows}x{}_split{split}_{ring}_pf{}_{admit}", blocks * BLOCK, overlap.prefetch)
+    }
+}
+
+/// The fields of `Args` in `stream.cu` that follow the operands.
+#[derive(Debug, Clone, Copy)]
+#[repr(C)]
+pub struct Layout {
+    pub rows: u32,
+    pub tiles: u32,
+    pub split_shift: u32,
+    pub steps: u32,
+    pub stages: u32,
+    prefetch: u32,
+    admit_early: u32,
+    pub tokens_at: u32,
+    pub scales_at: u32,
+    pub inbox_at: u32,
+    pub barriers_at: u32,
+    padding: u32,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Args(Operands, Layout);
+
+impl Shape {
+    fn all() -> impl Iterator<Item = Self> {
+        let tiles =
+            [8, 16, 32, 48, 64].into_iter().flat_map(|tokens| (32..=128).step_by(16).map(move |rows| (tokens, rows)));
+        let cuts = [(2, 1), (2, 2), (2, 4), (4, 1), (4, 2), (4, 4)];
+        let shapes =
+            tiles.flat_map(move |(tokens, rows)| cuts.map(|(blocks, split)| Self { tokens, rows, blocks, split }));
+        // Each block of a stage has its own accumulators and scales.
+        shapes.filter(|shape| shape.tokens * shape.blocks <= 128)
+    }
+
+    pub const fn math_wgs(&self) -> usize {
+        self.rows.div_ceil(64)
+    }
+
+    pub fn source(&self, layout: WeightLayout) -> Source {
+        Source::new::<Args>("gemm_stream", include_str!("stream.cu"))
+            .define("TOKENS", self.tokens)
+            .define("MATH_WGS", self.math_wgs())
+            .define("BLOCKS", self.blocks)
+            .define("SHUFFLED", layout == WeightLayout::Preshuffled)
+    }
+
+    const fn stage_bytes(&self) -> usize {
+        self.blocks * ((self.rows + self.tokens) * BLOCK + self.tokens * 4) + 32 + 16
+    }
+
+    /// Partial sums that a rank receives: 16 rows from every other rank, for each warp that it owns.
+    const fn inbox_bytes(&self) -> usize {
+        4 * self.math_wgs() / self.split * (self.split - 1) * self.tokens * 64
+    }
+
+    /// The stages that fit in `limit`, leaving room for what an MMA reads past the last one.
+    const fn stages_in(&self, limit: usize) -> usize {
+        (limit - self.inbox_bytes() - 64 - (self.math_wgs() * 64 - self.rows) * BLOCK / 2) / self.stage_bytes()
+    }
+
+    fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
+        let (tiles, token_tiles) = (problem.n.div_ceil(self.rows), problem.m.div_ceil(self.tokens));
+        let waves = (tiles * token_tiles * self.split).div_ceil(chip.resident(self.split));
+        let steps = problem.k_blocks().div_ceil(self.blocks * self.split);
+        let load_clocks = (self.rows + self.tokens.min(problem.m)) as f64 * 128.0 / 42.0;
+        let math_clocks = (70.0 + 3.2 * self.tokens as f64) * (0.6 + 0.4 * self.math_wgs() as f64);
+        let step_clocks = self.blocks as f64 * load_clocks.max(math_clocks) + 60.0;
+        let busy = (waves * steps) as f64 * step_clocks / CLOCKS_PER_US;
+        let memory = (problem.n * (problem.padded_k() + 2 * problem.m)) as f64 / chip.bytes_per_us;
+        let reduction = if self.split > 1 {
+            waves as f64 * (0.2 + 0.005 * self.tokens as f64) * self.split.ilog2() as f64
+        } else {
+            0.0
+        };
+        0.6 + 0.01 * self.tokens as f64 + memory.max(busy + 0.6) + 0.1 * memory.min(busy) + reduction
+    }
+}
+
+impl Config {
+    pub fn all() -> impl Iterator<Item = Self> {
+        Shape::all().flat_map(Self::with_shape)
+    }
+
+    fn with_shape(shape: Shape) -> impl Iterator<Item = Self> {
+        let fits = move |overlap: &Overlap| !overlap.half_ring || shape.stages_in(HALF_LIMIT) >= 3;
+        OVERLAPS.into_iter().filter(fits).map(move |overlap| Self { shape, overlap })
+    }
+
+    pub fn layout(&self, chip: Chip, (m, n, k_blocks): (usize, usize, usize)) -> (Layout, Geometry) {
+        let Self { shape, overlap } = *self;
+        let (tiles, token_tiles) = (n.div_ceil(shape.rows), m.div_ceil(shape.tokens));
+        let steps = k_blocks.div_ceil(shape.blocks * shape.split);
+        // Every CTA gets as many tiles as the busiest must, so that none streams alone at the end.
+        let tiles_each = if shape.split > 1 { 1 } else { tiles.div_ceil((chip.sms / token_tiles).max(1)) };
+        let fitting = shape.stages_in(if overlap.half_ring { HALF_LIMIT } else { SHARED_LIMIT });
+        let stages = fitting.min(MOST_STAGES).min(tiles_each * steps);
+        let tokens_at = stages * shape.blocks * shape.rows * BLOCK;
+        let scales_at = tokens_at + stages * shape.blocks * shape.tokens * BLOCK;
+        let inbox_at = scales_at + stages * (shape.blocks * shape.tokens * 4 + 32);
+        let barriers_at = inbox_at + shape.inbox_bytes();
+        let overread_end = tokens_at + (shape.math_wgs() * 64 - shape.rows) * BLOCK;
+        let layout = Layout {
+            rows: shape.rows as u32,
+            tiles: tiles as u32,
+            split_shift: shape.split.ilog2(),
+            steps: steps as u32,
+            stages: stages as u32,
+            prefetch: overlap.prefetch as u32,
+            admit_early: overlap.admit_early.into(),
+            tokens_at: tokens_at as u32,
+            scales_at: scales_at as u32,
+            inbox_at: inbox_at as u32,
+            barriers_at: barriers_at as u32,
+            padding: 0,
+        };
+        let geometry = Geometry {
+            grid: [tiles.div_ceil(tiles_each) * shape.split, token_tiles],
+            threads: 128 * shape.math_wgs() + 64,
+            shared_bytes: (barriers_at + 16 * stages + 64).max(overread_end),
+            cluster: shape.split,
+        };
+        (layout, geometry)
+    }
+}
+
+pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
+    let shapes = cheapest(Shape::all().map(|shape| (shape, shape.cost(chip, problem))), 7);
+    let ranked = |(shape, us): (Shape, f64)| {
+        Config::with_shape(shape).zip(0..).map(move |(config, i)| (config, us * (1.0 + 0.002 * f64::from(i))))
+    };
+    shapes.into_iter().flat_map(ranked).collect()
+}
+
+pub struct Loaded {
+    context: &'static Context,
+    kernel: Function,
+    config: Config,
+    layout: WeightLayout,
+}
+
+impl Loaded {
+    pub fn new(context: &'static Context, config: Config, layout: WeightLayout) -> Result<Self> {
+        Ok(Self {
+            context,
+            kernel: context.function(&config.shape.source(layout))?.beside_big_kernels()?,
+            config,
+            layout,
+        })
+    }
+}
+
+impl Engine for Loaded {
+    unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
+        let (shape, (layout, geometry)) = (self.config.shape, self.config.layout(self.context.chip, operands.sizes()));
+        let maps = [
+            operands.weight_map(self.context, self.layout, [shape.rows, shape.blocks], false)?,
+            operands.token_map(self.context, shape.tokens.min(operands.m as usize), false)?,
+        ];
+        // SAFETY: the caller vouches for the operands, and `layout` sized the shared memory.
+        unsafe { self.kernel.launch(stream, &geometry, &maps, &Args(*operands, layout)) }
+    }
+}

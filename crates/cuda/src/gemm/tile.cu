@@ -1,0 +1,276 @@
+// Block-scale FP8 GEMM for many tokens. One persistent CTA per SM; a tile is 64 tokens per math warpgroup by
+// PASSES * MMA_N columns, and a stage is one K block.
+//
+// Macros   The fields of `Shape` in tile.rs; SHUFFLED; ROW_SCALES, for x_scale in rows that TMA reads four blocks at a time;
+//          GENERAL, for anything but bf16 rows of a multiple of 16 bytes with no bias.
+// Warps    4 * MATH_WGS warps multiply, promote and store. Four more load w, x (and its scales by TMA), w's scales, and
+//          x's scales by copy.
+// Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per math warp of the
+//          cluster. Math warps share no other barrier: each stages and stores its own 16 rows.
+// Order    K blocks are added in order by one thread, so results repeat bit for bit.
+// PDL      Only constant weights are touched before the wait; out and bias follow x.
+#include "operands.cuh"
+#include "weights.cuh"
+
+struct Args : Operands {
+  u32 steps;           // K blocks, rounded up to K_UNROLL: TMA fills the rest with zeros
+  int band;            // clusters walk bands this many cluster tiles tall (> 0) or wide (< 0)
+  u32 stream_weights;  // load w with L2 evict_first
+  u32 stream_out;      // store out with L2 evict_first
+  u32 copy_scales;     // x_scale has strides that TMA cannot follow
+  u32 padding;
+};
+static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
+
+constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
+constexpr int TILE_M = 64 * MATH_WGS, TILE_N = MMA_N * PASSES, ACC = MMA_N / 2;
+constexpr int MATH_WARPS = 4 * MATH_WGS, CLUSTER = CLUSTER_M * CLUSTER_N;
+// Wherever a tile starts, each group of its columns lies within one weight scale: odd widths need no branch.
+constexpr int GROUP_COLS = gcd(TILE_N, 128), GROUPS = TILE_N / GROUP_COLS;
+// Output leaves in boxes of 16 rows, swizzled if they are 128 or 64 bytes wide.
+constexpr int BOX_COLS = MMA_N % 64 == 0 ? 64 : MMA_N % 32 == 0 ? 32 : MMA_N;
+constexpr u32 BOX_SWIZZLE = BOX_COLS == 64 ? 0x70 : BOX_COLS == 32 ? 0x30 : 0;
+
+constexpr u32 X_BYTES = TILE_M * 128, W_BYTES = TILE_N * 128, OUT_BYTES = 16 * MMA_N * 2;
+// A TMA box is at least 16 bytes wide, so row-major scales come four K blocks at a time, with the first of the four.
+constexpr int SX_BLOCKS = ROW_SCALES ? 4 : 1, SX_SLOTS = (STAGES + SX_BLOCKS - 1) / SX_BLOCKS;
+constexpr u32 SX_BYTES = TILE_M * SX_BLOCKS * 4, SW_BYTES = (GROUPS + 3) / 4 * 16;
+constexpr u32 X_AT = 0, W_AT = STAGES * X_BYTES, OUT_AT = W_AT + STAGES * W_BYTES;
+constexpr u32 SX_AT = OUT_AT + MATH_WARPS * OUT_BUFFERS * OUT_BYTES, SW_AT = SX_AT + SX_SLOTS * SX_BYTES;
+constexpr u32 FULL_AT = SW_AT + STAGES * SW_BYTES, EMPTY_AT = FULL_AT + 8 * STAGES, ORIGIN_AT = EMPTY_AT + 8 * STAGES;
+static_assert(ORIGIN_AT + 8 * STAGES == SHARED_BYTES, "the host and the kernel disagree on shared memory");
+static_assert(TILE_N / CLUSTER_M % (SHUFFLED ? 16 : 8) == 0, "a multicast slice must be whole groups of rows");
+static_assert(K_UNROLL % SX_BLOCKS == 0, "a body must use whole boxes of scales");
+
+struct ScaleRing : Ring {
+  u32 boxes = 0;
+  INLINE u32 next_scales(u32 of_stage) { return SX_AT + (SX_BLOCKS == 1 ? of_stage : boxes++ % SX_SLOTS) * SX_BYTES; }
+};
+
+// Deals cluster tiles round robin. A CTA beyond the edge still runs: its loads fill zeros and its stores clip.
+struct Schedule {
+  u32 rank_m, rank_n, tiles_m, tiles_n;
+  int band;
+  INLINE Schedule(const Args& args)
+      : rank_m(blockIdx.x % CLUSTER_M), rank_n(blockIdx.x / CLUSTER_M % CLUSTER_N),
+        tiles_m((args.m - 1) / (TILE_M * CLUSTER_M) + 1), tiles_n((args.n - 1) / (TILE_N * CLUSTER_N) + 1), band(args.band) {}
+  INLINE void each_tile(auto visit) const {
+    for (u32 tile = blockIdx.x / CLUSTER; tile < tiles_m * tiles_n; tile += gridDim.x / CLUSTER) visit(tile);
+  }
+  // The first token (.x) and column (.y) of this CTA's part of `tile`.
+  INLINE int2 origin(u32 tile) const {
+    const u32 size = abs(band), across = band > 0 ? tiles_m : tiles_n, along = band > 0 ? tiles_n : tiles_m;
+    const u32 start = tile / (size * along) * size, rest = tile - start * along, width = min(size, across - start);
+    const u32 j = rest / width, i = start + rest - j * width;
+    return make_int2(((band > 0 ? i : j) * CLUSTER_M + rank_m) * TILE_M, ((band > 0 ? j : i) * CLUSTER_N + rank_n) * TILE_N);
+  }
+};
+
+// Each operand has its own warp, so weights fill the ring while the x warp still waits for the previous kernel.
+INLINE void load(const TensorMap& x_map, const TensorMap& w_map, const TensorMap& sx_map, const Args& args, u32 role) {
+  const u32 base = shared_base(), lane = lane_id();
+  const Schedule schedule(args);
+  ScaleRing ring;
+  auto wait_empty = [&] { barrier_wait(base + EMPTY_AT + 8 * ring.stage, ring.phase ^ 1); };
+  auto each_block = [&](auto fill) {
+    schedule.each_tile([&](u32 tile) {
+      const int2 origin = schedule.origin(tile);
+      ROLLED for (u32 block = 0; block < args.steps; block++, ring.next(STAGES)) {
+        wait_empty();
+        fill(origin, block, base + FULL_AT + 8 * ring.stage);
+      }
+    });
+  };
+  if (!args.constant_weights) wait_for_previous_grid();
+
+  if (role == 0) {
+    if (!elect_one()) return;
+    const u64 policy = l2_policy(args.stream_weights);
+    const u32 row = schedule.rank_m * (TILE_N / CLUSTER_M), ranks = ((1 << CLUSTER_M) - 1) << schedule.rank_n * CLUSTER_M;
+    each_block([&](int2 origin, u32 block, u32 full) {
+      barrier_expect(full, W_BYTES);
+      load_weight_box<CLUSTER_M>(base + W_AT + ring.stage * W_BYTES + row * 128, w_map, origin.y + row, block, full, policy, ranks);
+    });
+    // This CTA must outlive its peers' last arrivals.
+    if (CLUSTER > 1) for (int s = 0; s < STAGES; s++, ring.next(STAGES)) wait_empty();
+  } else if (role == 1) {
+    if (!elect_one()) return;
+    const u64 policy = l2_policy(false);
+    const u32 row = schedule.rank_n * (TILE_M / CLUSTER_N), ranks = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_M) - 1) << schedule.rank_m;
+    bool waited = false;
+    each_block([&](int2 origin, u32 block, u32 full) {
+      if (block == 0) shared_at<int2>(ORIGIN_AT)[ring.stage] = origin;  // spares the math warps two divisions
+      const bool scales = ROW_SCALES ? block % SX_BLOCKS == 0 : !args.copy_scales;
+      barrier_expect(full, X_BYTES + (scales ? SX_BYTES : 0));
+      if (!waited) wait_for_previous_grid();  // as late as possible: what follows is on the critical path
+      load_box<CLUSTER_N>(base + X_AT + ring.stage * X_BYTES + row * 128, x_map, block * 128, origin.x + row, full, policy, ranks);
+      if (scales)
+        load_box(base + ring.next_scales(ring.stage), sx_map, ROW_SCALES ? block : origin.x, ROW_SCALES ? origin.x : block, full, policy);
+      if (!waited) admit_next_grid();
+      waited = true;
+    });
+  } else if (role == 2) {
+    if (lane < GROUPS) each_block([&](int2 origin, u32 block, u32 full) {
+      copy_f32(base + SW_AT + ring.stage * SW_BYTES + 4 * lane, args.weight_scale(origin.y + lane * GROUP_COLS, block));
+      arrive_after_copies(full);
+    });
+    copies_wait();
+  } else if (!ROW_SCALES && args.copy_scales) {
+    wait_for_previous_grid();
+    each_block([&](int2 origin, u32 block, u32 full) {
+      ROLLED for (u32 r = lane; r < TILE_M; r += 32)
+        copy_f32(base + SX_AT + ring.stage * SX_BYTES + 4 * r, args.token_scale(origin.x + r, block));
+      arrive_after_copies(full);
+    });
+    copies_wait();
+  }
+}
+
+INLINE void store_16x16(int type, u32 at, const float* d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(at), "r"(pack_pair(type, d[0], d[1])), "r"(pack_pair(type, d[2], d[3])),
+               "r"(pack_pair(type, d[4], d[5])), "r"(pack_pair(type, d[6], d[7])) : "memory");
+}
+INLINE void store_16x8(int type, u32 at, const float* d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
+               ::"r"(at), "r"(pack_pair(type, d[0], d[1])), "r"(pack_pair(type, d[2], d[3])) : "memory");
+}
+// Where byte `column` of a row lies in a warp's staging buffer.
+INLINE u32 staged_at(u32 row, u32 box, u32 column) {
+  const u32 row_at = row * BOX_COLS * 2;
+  return box * BOX_COLS * 32 + row_at + (column ^ (row_at >> 3 & BOX_SWIZZLE));
+}
+
+// Stores a warp's 16 tokens x MMA_N columns through `buffer`.
+INLINE void store_pass(const TensorMap& map, const Args& args, u32 buffer, u32 token, u32 column, float* total, u64 policy) {
+  const u32 lane = lane_id(), at = shared_base() + buffer;
+  const int type = GENERAL ? args.out_type : BF16;
+  stores_wait<OUT_BUFFERS - 1>();
+  __syncwarp();
+  if (GENERAL && args.bias) {
+    // Each lane fetches one of 32 columns, and passes it to the lanes that hold that column.
+    UNROLL for (int first = 0; first < MMA_N; first += 32) {
+      const float bias = args.bias_of(column + first + lane);
+      UNROLL for (int i = first / 2; i < min(first / 2 + 16, ACC); i++)
+        total[i] += __shfl_sync(ALL_LANES, bias, i % 16 / 4 * 8 + lane % 4 * 2 + i % 2);
+    }
+  }
+  UNROLL for (int col = 0; col < MMA_N; col += 16) {
+    const u32 to = at + staged_at(lane % 16, col / BOX_COLS, col % BOX_COLS * 2 + lane / 16 * 16);
+    if (col + 16 <= MMA_N) store_16x16(type, to, total + col / 2);
+    else store_16x8(type, to, total + col / 2);
+  }
+  fence_async_proxy();
+  __syncwarp();
+  if (GENERAL && args.n % 8) {
+    ROLLED for (u32 i = lane; i < 16 * MMA_N; i += 32) {
+      const u32 row = i / MMA_N, col = i % MMA_N;
+      if (token + row < args.m && column + col < args.n)
+        args.out[u64(token + row) * args.n + column + col] = *shared_at<u16>(buffer + staged_at(row, col / BOX_COLS, col % BOX_COLS * 2));
+    }
+    __syncwarp();
+    return;
+  }
+  if (elect_one()) UNROLL for (int col = 0; col < MMA_N; col += BOX_COLS) store_box(map, column + col, token, at + col * 32, policy);
+  stores_commit();
+}
+
+INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
+  const u32 base = shared_base(), lane = lane_id();
+  const u32 empty = CLUSTER > 1 ? in_rank(base + EMPTY_AT, lane % CLUSTER) : base + EMPTY_AT;
+  const u32 x_first = descriptor_address(base) + (X_AT + warp / 4 * 64 * 128) / 16, w_first = descriptor_address(base) + W_AT / 16;
+  const u64 out_policy = l2_policy(args.stream_out);
+  float total[PASSES][ACC], scratch[1 + OVERLAP][ACC];
+  ScaleRing ring;
+  int2 origin;
+  u32 out_buffer = 0;
+  bool unstored = false;  // `total` holds a finished tile
+  if (GENERAL) wait_for_previous_grid();
+
+  auto store = [&](int pass) {
+    const u32 buffer = OUT_AT + (warp * OUT_BUFFERS + out_buffer) * OUT_BYTES;
+    if (OUT_BUFFERS > 1 && ++out_buffer == OUT_BUFFERS) out_buffer = 0;
+    store_pass(out_map, args, buffer, origin.x + warp * 16, origin.y + pass * MMA_N, total[pass], out_policy);
+  };
+
+  // K_UNROLL blocks of PASSES steps each. Unrolling is what lets the warpgroups hide each other's promotion.
+  auto body = [&]<bool OPENS_TILE>() {
+    constexpr int STEPS = K_UNROLL * PASSES;
+    u32 stages[K_UNROLL];
+    float sx[2][SX_BLOCKS], sw[GROUPS];
+    if (K_UNROLL % STAGES == 0) ring.stage = 0;  // already so; saying it makes every address a constant
+    auto issue = [&](int step) {
+      u32& stage = stages[step / PASSES];
+      if (step % PASSES == 0) {
+        stage = ring.stage;
+        barrier_wait(base + FULL_AT + 8 * stage, ring.phase);
+        ring.next(STAGES);
+      }
+      const u32 x = x_first + stage * (X_BYTES / 16), w = w_first + step % PASSES * MMA_N * 8 + stage * (W_BYTES / 16);
+      auto& d = scratch[step & OVERLAP];
+      pin<ACC>(d);
+      wgmma_fence();
+      UNROLL for (int k = 0; k < 4; k++) Wgmma<MMA_N>::e4m3(d, descriptor(x, k), weight_descriptor(w, k), k);
+      wgmma_commit();
+    };
+    issue(0);
+    UNROLL for (int step = 0; step < STEPS; step++) {
+      const int block = step / PASSES, pass = step % PASSES;
+      const u32 stage = stages[block];
+      const bool first = OPENS_TILE && step < PASSES, more = step + 1 < STEPS;
+      if (OVERLAP && more) issue(step + 1);
+      // The previous tile leaves while this one's first MMAs run: they only write scratch.
+      if (first && !GENERAL && unstored) store(pass);
+      if (first && pass == PASSES - 1) origin = shared_at<int2>(ORIGIN_AT)[stage];
+      if (pass == 0) UNROLL for (int g = 0; g < GROUPS; g++) sw[g] = shared_at<float>(SW_AT + stage * SW_BYTES)[g];
+      if (pass == 0 && block % SX_BLOCKS == 0) {
+        const float* row = shared_at<float>(ring.next_scales(stage)) + (warp * 16 + lane / 4) * SX_BLOCKS;
+        UNROLL for (int b = 0; b < SX_BLOCKS; b++) sx[0][b] = row[b], sx[1][b] = row[8 * SX_BLOCKS + b];
+      }
+      auto& d = scratch[step & OVERLAP];
+      wgmma_wait(OVERLAP && more);
+      pin<ACC>(d);
+      if (pass == PASSES - 1) barrier_arrive_if<(CLUSTER > 1)>(empty + 8 * stage, lane < CLUSTER);
+      UNROLL for (int i = 0; i < ACC; i++) {
+        const float scale = sx[i / 2 % 2][block % SX_BLOCKS] * sw[(pass * MMA_N + i / 4 * 8) / GROUP_COLS];
+        total[pass][i] = first ? scale * d[i] : fmaf(scale, d[i], total[pass][i]);
+      }
+      pin<ACC>(total[pass]);
+      if (!OVERLAP && more) issue(step + 1);
+    }
+  };
+
+  Schedule(args).each_tile([&](u32) {
+    body.template operator()<true>();
+    ROLLED for (u32 block = K_UNROLL; block < args.steps; block += K_UNROLL) body.template operator()<false>();
+    // The general store needs the scratch registers, so it cannot run beside the next MMAs.
+    if (GENERAL) UNROLL for (int pass = 0; pass < PASSES; pass++) store(pass);
+    unstored = true;
+  });
+  if (!GENERAL && unstored) UNROLL for (int pass = 0; pass < PASSES; pass++) store(pass);
+  stores_wait<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(128 * MATH_WGS + 128, 1)
+kernel(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map, const __grid_constant__ TensorMap sx_map,
+       const __grid_constant__ TensorMap out_map, const __grid_constant__ Args args) {
+  const u32 warp = warp_id(), base = shared_base();
+  if (warp == MATH_WARPS && elect_one()) prefetch_map(w_map), prefetch_map(x_map), prefetch_map(sx_map), prefetch_map(out_map);
+  if (warp == 0 && elect_one()) {
+    UNROLL for (int s = 0; s < STAGES; s++) {
+      barrier_init(base + FULL_AT + 8 * s, 2 + GROUPS + (args.copy_scales ? 32 : 0));
+      barrier_init(base + EMPTY_AT + 8 * s, MATH_WARPS * CLUSTER);
+    }
+    fence_barrier_init();
+  }
+  __syncthreads();
+  if (CLUSTER > 1) cluster_arrive(), cluster_wait();
+
+  if (warp >= MATH_WARPS) {
+    if (MATH_WGS > 1) shrink_registers<MATH_WGS == 3 ? 32 : 40>();
+    load(x_map, w_map, sx_map, args, warp - MATH_WARPS);
+  } else {
+    if (MATH_WGS > 1) grow_registers<MATH_WGS == 3 ? 160 : 232>();
+    multiply(out_map, args, warp);
+  }
+}

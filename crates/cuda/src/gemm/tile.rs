@@ -1,0 +1,328 @@
+//! Sizes and launches `tile.cu`, the persistent GEMM for many tokens.
+#![allow(unsafe_code)]
+
+use std::fmt;
+
+use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
+
+use super::cheapest;
+use super::operands::{Engine, Operands};
+use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
+use crate::runtime::{Context, Element, Function, Geometry, Source, TensorView};
+
+/// What is compiled in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    /// Warpgroups, of 64 tokens each.
+    math_wgs: usize,
+    /// Columns per MMA, and MMAs side by side.
+    mma_n: usize,
+    passes: usize,
+    /// CTAs along M, which share weights, and along N, which share tokens.
+    cluster: [usize; 2],
+    stages: usize,
+    /// K blocks per turn of the loop.
+    k_unroll: usize,
+    /// Whether a second scratch accumulator lets an MMA run while the last one is promoted.
+    overlap: bool,
+    out_buffers: usize,
+}
+
+const fn shape(
+    tile: [usize; 3],
+    cluster: [usize; 2],
+    stages: usize,
+    k_unroll: usize,
+    overlap: bool,
+    out_buffers: usize,
+) -> Shape {
+    Shape { math_wgs: tile[0] / 64, mma_n: tile[1], passes: tile[2], cluster, stages, k_unroll, overlap, out_buffers }
+}
+
+pub const SHAPES: &[Shape] = &[
+    shape([64, 16, 1], [1, 1], 16, 4, true, 1),
+    shape([64, 32, 1], [1, 1], 16, 4, true, 1),
+    shape([64, 48, 1], [1, 1], 12, 4, true, 1),
+    shape([64, 48, 1], [1, 2], 12, 4, true, 1),
+    shape([64, 56, 1], [1, 1], 12, 4, true, 1),
+    shape([64, 64, 1], [1, 1], 12, 4, true, 1),
+    shape([64, 64, 1], [1, 2], 12, 4, true, 1),
+    shape([64, 128, 1], [1, 1], 8, 4, true, 1),
+    shape([128, 32, 1], [1, 1], 8, 4, true, 1),
+    shape([128, 48, 1], [1, 1], 8, 4, true, 1),
+    shape([128, 48, 1], [1, 1], 8, 8, true, 1),
+    shape([128, 48, 1], [1, 2], 8, 8, true, 1),
+    shape([128, 56, 1], [1, 1], 8, 8, true, 1),
+    shape([128, 64, 1], [1, 1], 8, 2, true, 1),
+    shape([128, 64, 1], [1, 1], 8, 4, true, 1),
+    shape([128, 64, 1], [1, 1], 8, 8, true, 1),
+    shape([128, 80, 1], [1, 1], 7, 4, true, 1),
+    shape([128, 96, 1], [1, 1], 7, 4, true, 1),
+    shape([128, 96, 1], [2, 1], 7, 4, true, 1),
+    shape([128, 112, 1], [1, 1], 6, 4, true, 1),
+    shape([128, 112, 1], [2, 1], 6, 4, true, 1),
+    shape([128, 128, 1], [1, 1], 5, 1, true, 2),
+    shape([128, 128, 1], [1, 1], 5, 2, true, 2),
+    shape([128, 128, 1], [1, 1], 5, 3, true, 2),
+    shape([128, 128, 1], [1, 1], 5, 4, true, 2),
+    shape([128, 128, 1], [2, 1], 5, 4, true, 2),
+    shape([128, 80, 2], [1, 2], 5, 4, true, 2),
+    shape([128, 80, 2], [2, 1], 5, 4, true, 2),
+    shape([128, 96, 2], [1, 2], 4, 4, true, 2),
+    shape([128, 96, 2], [2, 1], 4, 3, true, 2),
+    shape([128, 96, 2], [2, 1], 4, 4, true, 2),
+    shape([128, 96, 2], [2, 1], 4, 8, true, 2),
+    shape([128, 112, 2], [1, 1], 4, 4, false, 1),
+    shape([128, 112, 2], [2, 1], 4, 4, false, 1),
+    shape([128, 128, 2], [1, 1], 4, 2, false, 1),
+    shape([128, 128, 2], [1, 1], 4, 4, false, 1),
+    shape([128, 128, 2], [2, 1], 4, 4, false, 1),
+    shape([192, 56, 1], [1, 2], 6, 4, true, 1),
+    shape([192, 64, 1], [1, 2], 6, 4, true, 1),
+    shape([192, 112, 1], [1, 2], 4, 4, false, 1),
+    shape([192, 128, 1], [1, 2], 4, 4, false, 1),
+];
+
+/// The operand that leaves L2 first, as nothing reads it again soon.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Evict {
+    Neither,
+    Weights,
+    Out,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Config {
+    pub shape: Shape,
+    /// Clusters walk bands this many tiles tall or, if negative, wide.
+    band: i32,
+    evict: Evict,
+}
+
+const BANDS: [i32; 3] = [8, 16, -8];
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Shape { mma_n, cluster: [cluster_m, cluster_n], stages, k_unroll, overlap, out_buffers, .. } = self.shape;
+        write!(f, "tile_{}x{}_n{mma_n}_c{cluster_m}x{cluster_n}", self.shape.tile_m(), self.shape.tile_n())?;
+        write!(f, "_s{stages}_u{k_unroll}_a{}_o{out_buffers}", 1 + usize::from(overlap))?;
+        write!(f, "_{}{}", if self.band > 0 { "tall" } else { "wide" }, self.band.abs())?;
+        f.write_str(match self.evict {
+            Evict::Neither => "",
+            Evict::Weights => "_evictw",
+            Evict::Out => "_evicty",
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Args {
+    operands: Operands,
+    steps: u32,
+    band: i32,
+    stream_weights: u32,
+    stream_out: u32,
+    copy_scales: u32,
+    padding: u32,
+}
+
+/// What a call's form, rather than the kernel's name, compiles in.
+#[derive(Debug, Clone, Copy)]
+struct Variant {
+    /// TMA reads row-major scales, four K blocks at a time.
+    row_scales: bool,
+    /// There is a bias, or the result is f16, or its rows are not multiples of 16 bytes.
+    general: bool,
+}
+
+impl Shape {
+    pub const fn tile_m(&self) -> usize {
+        64 * self.math_wgs
+    }
+
+    const fn tile_n(&self) -> usize {
+        self.mma_n * self.passes
+    }
+
+    pub fn shared_bytes(&self, row_scales: bool) -> usize {
+        let scale_groups = self.tile_n() >> self.tile_n().trailing_zeros().min(7);
+        let stage = (self.tile_m() + self.tile_n()) * BLOCK + scale_groups.next_multiple_of(4) * 4 + 24;
+        let scale_blocks = self.stages.next_multiple_of(if row_scales { 4 } else { 1 });
+        self.stages * stage + scale_blocks * self.tile_m() * 4 + 4 * self.math_wgs * self.out_buffers * 32 * self.mma_n
+    }
+
+    /// With one turn of the loop per tile, copying the scales is faster than TMA's 16-byte rows.
+    fn reads_row_scales(&self, problem: &GemmProblem) -> bool {
+        self.k_unroll.is_multiple_of(4) && problem.k_blocks() > 4 && self.shared_bytes(true) <= SHARED_LIMIT
+    }
+
+    pub fn refusal(&self, problem: &GemmProblem) -> Option<&'static str> {
+        let splits_groups = !(self.tile_n() / self.cluster[0]).is_multiple_of(16);
+        (problem.layout == WeightLayout::Preshuffled && splits_groups).then_some("cuts pre-shuffled groups of 16 rows")
+    }
+
+    fn source(&self, layout: WeightLayout, variant: Variant) -> Source {
+        Source::new::<Args>("gemm_tile", include_str!("tile.cu"))
+            .define("MATH_WGS", self.math_wgs)
+            .define("MMA_N", self.mma_n)
+            .define("PASSES", self.passes)
+            .define("CLUSTER_M", self.cluster[0])
+            .define("CLUSTER_N", self.cluster[1])
+            .define("STAGES", self.stages)
+            .define("K_UNROLL", self.k_unroll)
+            .define("OVERLAP", self.overlap)
+            .define("OUT_BUFFERS", self.out_buffers)
+            .define("SHUFFLED", layout == WeightLayout::Preshuffled)
+            .define("ROW_SCALES", variant.row_scales)
+            .define("GENERAL", variant.general)
+            .define("SHARED_BYTES", self.shared_bytes(variant.row_scales))
+    }
+
+    /// Every variant that a call on `problem`'s shape can take, that of the tuner's call first.
+    pub fn sources(&self, problem: &GemmProblem) -> Vec<Source> {
+        let variants = [(false, false), (false, true), (true, false), (true, true)];
+        let variants = variants.into_iter().map(|(row_scales, general)| Variant { row_scales, general });
+        let possible = variants.filter(|variant| !variant.row_scales || self.reads_row_scales(problem));
+        possible.map(|variant| self.source(problem.layout, variant)).collect()
+    }
+
+    const fn cluster_size(&self) -> usize {
+        self.cluster[0] * self.cluster[1]
+    }
+
+    /// Tiles of a cluster's size along M and N.
+    const fn cluster_tiles(&self, m: usize, n: usize) -> [usize; 2] {
+        [m.div_ceil(self.tile_m() * self.cluster[0]), n.div_ceil(self.tile_n() * self.cluster[1])]
+    }
+
+    fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
+        let [tall, wide] = self.cluster_tiles(problem.m, problem.n);
+        let waves = (tall * wide * self.cluster_size()).div_ceil(chip.resident(self.cluster_size())) as f64;
+        let (tile_m, tile_n, passes) =
+            (self.tile_m() as f64, self.tile_n() as f64, (self.math_wgs * self.passes) as f64);
+        // An MMA takes two clocks a column, unless reading its operands from shared memory takes longer.
+        let mma_clocks = passes * (2.0 * self.mma_n as f64).max(72.0 + self.mma_n as f64);
+        let drain_clocks = (if self.math_wgs == 1 { 240.0 } else { 140.0 }) / self.k_unroll as f64;
+        let load_clocks = (tile_m / self.cluster[1] as f64 + tile_n / self.cluster[0] as f64) * 128.0 / 60.0;
+        let math_clocks = mma_clocks + drain_clocks;
+        let block_clocks = math_clocks.max(load_clocks) + 0.15 * math_clocks.min(load_clocks);
+        let steps = problem.k_blocks().next_multiple_of(self.k_unroll) as f64;
+        let busy = waves * (steps * block_clocks + tile_m * tile_n / 64.0) / CLOCKS_PER_US;
+        let bytes = (problem.n + problem.m) * problem.padded_k() + problem.m * problem.n;
+        let memory = bytes as f64 / chip.bytes_per_us;
+        let start = 1.6 + tile_m * tile_n / 24000.0 + if self.cluster_size() > 1 { 0.2 } else { 0.0 };
+        start + memory.max(busy) + 0.1 * memory.min(busy)
+    }
+}
+
+impl Config {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let walks =
+            BANDS.into_iter().flat_map(|band| [Evict::Neither, Evict::Weights, Evict::Out].map(|evict| (band, evict)));
+        SHAPES.iter().flat_map(move |&shape| walks.clone().map(move |(band, evict)| Self { shape, band, evict }))
+    }
+}
+
+pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
+    let fitting = SHAPES.iter().filter(|shape| shape.refusal(problem).is_none());
+    let shapes = cheapest(fitting.map(|shape| (*shape, shape.cost(chip, problem))), 6);
+    let walks: &[(i32, Evict)] = match problem.m {
+        ..=1024 if problem.m < 2 * problem.k / 3 && problem.n < 32768 => &[(8, Evict::Weights), (8, Evict::Out)],
+        ..=1024 => &[(8, Evict::Out), (8, Evict::Weights)],
+        _ => &[(8, Evict::Out), (8, Evict::Neither), (-8, Evict::Out), (16, Evict::Out)],
+    };
+    let mut costs = Vec::new();
+    for (rank, (shape, us)) in shapes.into_iter().enumerate() {
+        // Bands move a time by a percent or two, which only the leading shapes can use.
+        let walks = walks.iter().take(if rank < 3 { 4 } else { 2 }).zip(0..);
+        costs.extend(
+            walks.map(|(&(band, evict), i)| (Config { shape, band, evict }, us * (1.0 + 0.002 * f64::from(i)))),
+        );
+    }
+    costs
+}
+
+pub struct Loaded {
+    context: &'static Context,
+    kernel: Function,
+    config: Config,
+    layout: WeightLayout,
+    row_scales: bool,
+}
+
+impl Loaded {
+    pub fn new(context: &'static Context, config: Config, spec: &GemmSpec, scale_strides: [usize; 2]) -> Result<Self> {
+        let problem = &spec.problem;
+        let in_rows =
+            scale_strides[1] == 1 && scale_strides[0].is_multiple_of(4) && scale_strides[0] >= problem.k_blocks();
+        let variant = Variant {
+            row_scales: in_rows && config.shape.reads_row_scales(problem),
+            general: spec.bias.is_some() || spec.out != Dtype::Bf16 || !problem.n.is_multiple_of(8),
+        };
+        let kernel = context.function(&config.shape.source(problem.layout, variant))?;
+        Ok(Self { context, kernel, config, layout: problem.layout, row_scales: variant.row_scales })
+    }
+}
+
+impl Engine for Loaded {
+    unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
+        let (context, Config { shape, band, evict }, (m, n, k_blocks)) = (self.context, self.config, operands.sizes());
+        let (token_stride, block_stride) = (operands.token_stride as usize, operands.block_stride as usize);
+        let scales_aligned = operands.x_scale.is_multiple_of(16);
+        if self.row_scales && !scales_aligned {
+            return Err(Error::operand("x_scale", "must be aligned to 16 bytes; pass a contiguous copy"));
+        }
+        let in_columns = scales_aligned && token_stride == 1 && block_stride.is_multiple_of(4) && block_stride >= m;
+        let map = |address, element, sizes: [usize; 2], stride, box_sizes: [usize; 2], swizzle| {
+            TensorView {
+                address,
+                element,
+                sizes: &sizes,
+                strides: &[stride],
+                box_sizes: &box_sizes,
+                swizzle,
+                wide_fetch: true,
+            }
+            .encode(context)
+        };
+        // The kernel prefetches all four maps, so the tokens' stands in for any that it does not use.
+        let x_map = operands.token_map(context, shape.tile_m() / shape.cluster[1], true)?;
+        let scale_map = if self.row_scales {
+            map(operands.x_scale, Element::Word, [k_blocks, m], 4 * token_stride, [4, shape.tile_m()], 0)?
+        } else if in_columns {
+            map(operands.x_scale, Element::Word, [m, k_blocks], 4 * block_stride, [shape.tile_m(), 1], 0)?
+        } else {
+            x_map
+        };
+        let (box_columns, swizzle) = [(64, 128), (32, 64)]
+            .into_iter()
+            .find(|choice| shape.mma_n.is_multiple_of(choice.0))
+            .unwrap_or((shape.mma_n, 0));
+        let out_map = if n.is_multiple_of(8) {
+            map(operands.out, Element::Half, [n, m], 2 * n, [box_columns, 16], swizzle)?
+        } else {
+            x_map
+        };
+        let w_map = operands.weight_map(context, self.layout, [shape.tile_n() / shape.cluster[0], 1], true)?;
+
+        let args = Args {
+            operands: *operands,
+            steps: k_blocks.next_multiple_of(shape.k_unroll) as u32,
+            band,
+            stream_weights: (evict == Evict::Weights).into(),
+            stream_out: (evict == Evict::Out).into(),
+            copy_scales: (!self.row_scales && !in_columns).into(),
+            padding: 0,
+        };
+        let ([tall, wide], cluster) = (shape.cluster_tiles(m, n), shape.cluster_size());
+        let geometry = Geometry {
+            grid: [(tall * wide * cluster).min(context.chip.resident(cluster)), 1],
+            threads: 128 * shape.math_wgs + 128,
+            shared_bytes: shape.shared_bytes(self.row_scales),
+            cluster,
+        };
+        // SAFETY: the caller vouches for the operands, and the kernel asserts the sizes of `Args` and shared memory.
+        unsafe { self.kernel.launch(stream, &geometry, &[x_map, w_map, scale_map, out_map], &args) }
+    }
+}

@@ -1,0 +1,45 @@
+// What every kernel needs and NVRTC, which has no headers, lacks. Shared-memory addresses are 32-bit throughout.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+constexpr u32 ALL_LANES = ~0u;
+
+extern __shared__ __align__(1024) char shared[];
+INLINE u32 shared_base() { return __cvta_generic_to_shared(shared); }
+template <class T>
+INLINE T* shared_at(u32 offset) {
+  return reinterpret_cast<T*>(shared + offset);
+}
+
+INLINE u32 lane_id() { return threadIdx.x % 32; }
+// The shuffle tells ptxas that the value is the same across the warp, which keeps descriptors in uniform registers.
+INLINE u32 warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+
+// Programmatic dependent launch. Every kernel waits before it ends, so waiting for one grid waits for all before it.
+INLINE void wait_for_previous_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+INLINE void admit_next_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+INLINE void named_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+INLINE u32 permute(u32 low, u32 high, u32 selectors) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selectors));
+  return bytes;
+}

@@ -1,0 +1,137 @@
+//! The MoE kernels' names, and the sources and geometries that they spell.
+
+use std::sync::LazyLock;
+
+use tilehone_core::{
+    Activation, ActivationFormat, Entry, Error, Kernel, Libtype, MoeProblem, Result, Role, WeightFormat,
+};
+
+use super::plan::{CombineArgs, GemmArgs, PrepareArgs};
+use super::scheme::Panels;
+use super::{Scheme, pack};
+use crate::catalog::Registry;
+use crate::chip::{Chip, SHARED_LIMIT};
+use crate::runtime::{Geometry, Source};
+
+/// Shared memory left to the small kernels that wait on the same SM, where registers let them.
+const NEIGHBOUR_BYTES: usize = 22 << 10;
+const MOST_STAGES: usize = 12;
+
+/// One of a MoE's two GEMMs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Config {
+    pub libtype: Libtype,
+    /// 1 for gate and up, 2 for down.
+    pub stage: usize,
+    /// The most rows of an expert in one tile.
+    pub tokens: usize,
+    /// K blocks per turn of the loop.
+    pub k_unroll: usize,
+    /// Whether the warpgroups issue their MMAs alternately.
+    pub turns: bool,
+}
+
+pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
+    let small = [8, 16, 32].map(|tokens| (Libtype::Wgmma, tokens, 1, false));
+    let big = [64, 96, 128].into_iter().flat_map(|tokens| {
+        [(1, false), (1, true), (2, false)].map(|(k_unroll, turns)| (Libtype::Wgmma, tokens, k_unroll, turns))
+    });
+    let mma = [16, 64].map(|tokens| (Libtype::Mma, tokens, 1, false));
+    let both_stages =
+        |(libtype, tokens, k_unroll, turns)| [1, 2].map(|stage| Config { libtype, stage, tokens, k_unroll, turns });
+    Registry::new(small.into_iter().chain(big).chain(mma).flat_map(both_stages).collect(), |config| config.entry().name)
+});
+
+impl Config {
+    pub fn entry(&self) -> Entry {
+        let Self { libtype, stage, tokens, k_unroll, turns } = *self;
+        let name =
+            format!("{libtype}_moe{stage}_{tokens}x{}_u{k_unroll}{}", Panels::ROWS, if turns { "_turns" } else { "" });
+        let role = if stage == 1 { Role::MoeStage1 } else { Role::MoeStage2 };
+        Entry { libtype, name, role, block_m: tokens, split_k: 1 }
+    }
+
+    fn shared_bytes(&self, scheme: Scheme, stages: usize) -> usize {
+        let finish = if self.stage == 1 { 2 * self.tokens.min(32) * 272 + 16 } else { 0 };
+        if self.libtype == Libtype::Mma {
+            return finish;
+        }
+        let stage =
+            scheme.panels.bytes() + self.tokens * scheme.block_bytes() + self.tokens.div_ceil(16) * 64 + 16 + 24;
+        let item = 48 + if scheme.panels.format == WeightFormat::Fp8 { 0 } else { 1024 };
+        stages * stage + (stages + 1) * item + finish
+    }
+
+    /// The ring is as deep as shared memory allows.
+    pub fn stages(&self, scheme: Scheme) -> usize {
+        let limit = SHARED_LIMIT - if self.tokens <= 32 { NEIGHBOUR_BYTES } else { 0 };
+        (1..=MOST_STAGES).take_while(|&stages| self.shared_bytes(scheme, stages) <= limit).count()
+    }
+
+    pub fn geometry(&self, chip: Chip, scheme: Scheme) -> Geometry {
+        let shared_bytes = self.shared_bytes(scheme, self.stages(scheme));
+        Geometry { shared_bytes, ..Geometry::new(chip.sms, if self.libtype == Libtype::Mma { 256 } else { 384 }) }
+    }
+
+    fn source(&self, problem: &MoeProblem, folded: bool) -> Source {
+        // The second GEMM reads what the first quantised, and need not know to which format.
+        let mut problem = *problem;
+        if self.stage == 2 && problem.activations == ActivationFormat::Mxfp4 {
+            problem.activations = ActivationFormat::Mxfp8;
+        }
+        let scheme = Scheme::new(&problem, folded, self.libtype);
+        let source = if self.libtype == Libtype::Mma {
+            Source::new::<GemmArgs>("moe_mma", include_str!("mma.cu"))
+        } else {
+            Source::new::<GemmArgs>("moe_wgmma", include_str!("wgmma.cu"))
+                .define("STAGES", self.stages(scheme))
+                .define("K_UNROLL", self.k_unroll)
+                .define("TURNS", self.turns)
+        };
+        scheme
+            .define_tokens(scheme.panels.define(source))
+            .define("STAGE", self.stage)
+            .define("TOKENS", self.tokens)
+            .define("GELU", self.stage == 1 && problem.activation == Activation::Gelu)
+            .define("SHARED_BYTES", self.shared_bytes(scheme, self.stages(scheme)))
+    }
+}
+
+/// A table row's two kernels, of one libtype and one `block_m`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Pair(pub [Config; 2]);
+
+impl Pair {
+    pub fn of(kernel: &Kernel) -> Result<Self> {
+        let first = REGISTRY.parse(&kernel.name, "MoE")?;
+        let second = kernel.name2.as_deref().map(|name| REGISTRY.parse(name, "MoE")).transpose()?;
+        let partners = |second: &Config| {
+            let in_libtype = first.libtype == kernel.libtype && second.libtype == kernel.libtype;
+            in_libtype && (first.stage, second.stage) == (1, 2) && first.tokens == second.tokens
+        };
+        second.filter(partners).map(|second| Self([first, second])).ok_or_else(|| {
+            Error::Unsupported(format!("`{kernel}` is not a first and a second stage of one libtype and one block_m"))
+        })
+    }
+
+    pub fn kernel(&self) -> Kernel {
+        let [first, second] = self.0.map(|config| config.entry());
+        Kernel { libtype: first.libtype, name: first.name, name2: Some(second.name) }
+    }
+
+    /// A call's four kernels, in the order of their launches.
+    pub fn sources(&self, problem: &MoeProblem, folded: bool) -> [Source; 4] {
+        let scheme = Scheme::new(problem, folded, self.0[0].libtype);
+        let prepare = scheme.define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu")));
+        let combine = Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
+            .define("DTYPE", problem.dtype as usize)
+            .define("TOPK", problem.topk);
+        [prepare, self.0[0].source(problem, folded), self.0[1].source(problem, folded), combine]
+    }
+
+    /// The kernels of packing and of a call, for whichever form packing chooses.
+    pub fn all_sources(&self, problem: &MoeProblem) -> Vec<Source> {
+        let of_form = |panels: Panels| self.sources(problem, panels.folded).into_iter().chain([pack::source(panels)]);
+        Panels::all(problem.weights).flat_map(of_form).collect()
+    }
+}

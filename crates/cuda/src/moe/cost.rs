@@ -1,0 +1,69 @@
+//! The MoE's cost model, for uniform routing.
+
+use tilehone_core::{BLOCK, Candidate, Libtype, MoeProblem, WeightFormat};
+
+use super::scheme::Panels;
+use super::workspace::Workspace;
+use super::{Config, Pair, REGISTRY, Scheme};
+use crate::chip::{CLOCKS_PER_US, Chip};
+
+/// Clocks that one SM spends on a panel, for a tile of `rows` tokens.
+fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
+    if config.libtype == Libtype::Mma {
+        return 2200.0 + 75.0 * rows;
+    }
+    let mma = (rows + 8.0).min(config.tokens as f64) * if scheme.wide() { 16.0 } else { 8.0 };
+    let decode = if scheme.wide() {
+        900.0
+    } else if scheme.decodes() {
+        400.0
+    } else {
+        150.0
+    };
+    mma.max(decode) + 0.6 * mma.min(decode)
+}
+
+fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
+    let scheme = Scheme::new(problem, problem.weights != WeightFormat::Fp8, config.libtype);
+    let tokens = Workspace::new(chip, problem, scheme, config.tokens).chunk_tokens as f64;
+    let shared = usize::from(problem.has_shared_expert());
+    let (experts, slots) = ((problem.expert - shared) as f64, tokens * (problem.topk - shared) as f64);
+    let touched = experts * (1.0 - (-slots / experts).exp());
+    let panels = (problem.inter_dim.div_ceil(BLOCK) * problem.model_dim.div_ceil(BLOCK)) as f64 * 1.5;
+    let panel_us = scheme.panels.bytes() as f64 / chip.bytes_per_us;
+    let expert_us = |rows: f64| {
+        let tiles = (rows / config.tokens as f64).ceil().max(1.0);
+        let busy = tiles * panel_clocks(config, scheme, rows / tiles) / (CLOCKS_PER_US * chip.sms as f64);
+        panels * (busy.max(panel_us) + 0.1 * busy.min(panel_us))
+    };
+    // An expert's rows scatter about their mean by its square root.
+    let rows = slots / touched;
+    let routed =
+        [-1.3, -0.5, 0.0, 0.5, 1.3].map(|z: f64| expert_us((rows + z * rows.sqrt()).max(1.0))).iter().sum::<f64>()
+            / 5.0;
+    let row_bytes = problem.model_dim.next_multiple_of(Panels::ROWS) * (3 * problem.topk + 5);
+    let fixed = 10.0 + 0.02 * config.tokens as f64;
+    let chunk =
+        fixed + touched * routed + shared as f64 * expert_us(tokens) + tokens * row_bytes as f64 / chip.bytes_per_us;
+    chunk * problem.token as f64 / tokens * (1.0 + 0.001 * (config.k_unroll + usize::from(config.turns)) as f64)
+}
+
+pub fn candidates(chip: Chip, problem: &MoeProblem) -> Vec<Candidate> {
+    /// Within a libtype, what is predicted to take this many times the best one's time is not worth compiling.
+    const HOPELESS: f64 = 1.15;
+    let firsts = REGISTRY.configs.iter().filter(|config| config.stage == 1);
+    // No expert has more rows than there are tokens, unless one repeats within a token.
+    let costs: Vec<_> = firsts
+        .filter(|config| config.tokens <= (2 * problem.token).max(16))
+        .map(|config| (config, cost(chip, problem, config)))
+        .collect();
+    let best = |libtype| {
+        costs.iter().filter(|cost| cost.0.libtype == libtype).map(|cost| cost.1).fold(f64::INFINITY, f64::min)
+    };
+    let hopeful = costs.iter().filter(|(config, us)| *us <= HOPELESS * best(config.libtype));
+    let candidate = |&(&first, predicted_us): &(&Config, f64)| Candidate {
+        kernel: Pair([first, Config { stage: 2, ..first }]).kernel(),
+        predicted_us,
+    };
+    hopeful.map(candidate).collect()
+}

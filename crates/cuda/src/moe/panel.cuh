@@ -1,0 +1,84 @@
+// The layout of packed experts, and how a lane turns its share of them into MMA fragments.
+//
+// A matrix is [expert][tile of 256 rows][K block of 128] panels. Lane 4g + q of warp w (0 to 7) works on four of a tile's
+// rows, named (pass, h), and so holds
+//   in the first GEMM    gate (pass 0) and up (pass 1) of column 128 * tile + 16w + 2g + h;
+//   in the second        output 256 * tile + 32w + 4g + 2 * pass + h.
+// Of each row it decodes columns 32q to 32q + 31, which is one MX group.
+//
+// 8-bit codes   The image that wgmma reads: [w / 4][pass][w % 4][h][g] rows of 128 bytes, with the 128-byte swizzle.
+// 4-bit codes   [w][pass][h][lane][4 words]. Nibble i of a word is its i-th weight's magnitude. Bit 7 of byte i is the
+//               sign of weight i, and bit 3 that of weight 4 + i.
+// Scales        FP8 keeps [expert][tile][block][4] f32 apart: gate and up, or the tile's two halves.
+//               FOLDED MX has an f32 factor per row. 8-bit codes are already divided by it. 4-bit ones are followed by
+//               [w][g][pass][h] u16s, whose nibble q raises group q by that many binades, from 2^-5.
+//               Unfolded MX codes are followed by [w][g][pass][h][q] E8M0 bytes, and their factor is 1.
+// Factors and biases are [expert][tile][w][g][pass][h] f32.
+//
+// Macros   FORMAT; FOLDED.
+#pragma once
+#include "mma.cuh"
+
+enum Format { FP8, MXFP4, MXFP8 };
+
+constexpr bool HAS_GROUP_SCALES = FORMAT != FP8 && !FOLDED;
+constexpr u32 CODE_BYTES = FORMAT == MXFP4 ? 16384 : 32768;
+constexpr u32 PANEL_BYTES = CODE_BYTES + (HAS_GROUP_SCALES ? 1024 : FORMAT == MXFP4 ? 512 : 0);
+static_assert(PANEL_BYTES == HOST_PANEL_BYTES, "the host and the kernel disagree on a panel's size");
+
+// One of a tile's 256 rows.
+struct Row {
+  u32 warp, g, pass, h;
+  INLINE u32 index() const { return warp * 32 + g * 4 + pass * 2 + h; }
+  // Where a panel has the row's 16-byte chunk: one of four for 4-bit codes, or of eight.
+  INLINE u32 chunk_at(u32 chunk) const {
+    if (FORMAT == MXFP4) return warp * 2048 + pass * 1024 + h * 512 + g * 64 + chunk * 16;
+    return (warp / 4 * 128 + pass * 64 + warp % 4 * 16 + h * 8 + g) * 128 + (chunk ^ g) * 16;
+  }
+  INLINE u32 scales_at() const { return CODE_BYTES + index() * (HAS_GROUP_SCALES ? 4 : 2); }
+};
+
+// A lane's 32 weights from each of the two rows of a pass.
+struct Codes {
+  u32 words[2][FORMAT == MXFP4 ? 4 : 8];
+  u32 scales[2];
+
+  INLINE void load(const u8* panel, u32 warp, u32 pass) {
+    const u32 g = lane_id() / 4, q = lane_id() % 4;
+    UNROLL for (u32 h = 0; h < 2; h++) {
+      const Row row{warp, g, pass, h};
+      if constexpr (FORMAT == MXFP4) {
+        spread(words[h], *reinterpret_cast<const uint4*>(panel + row.chunk_at(q)));
+      } else {
+        UNROLL for (int i = 0; i < 2; i++) spread(words[h] + 4 * i, *reinterpret_cast<const uint4*>(panel + row.chunk_at(2 * q + i)));
+      }
+      if (HAS_GROUP_SCALES) scales[h] = panel[row.scales_at() + q];
+    }
+    if (FORMAT == MXFP4 && FOLDED) {
+      const u32 both = *reinterpret_cast<const u32*>(panel + Row{warp, g, pass, 0}.scales_at()) >> 4 * q;
+      scales[0] = both & 15, scales[1] = both >> 16 & 15;
+    }
+  }
+
+  // Weights 4j to 4j + 3 of row h, in e4m3.
+  INLINE u32 e4m3(int h, int j) const {
+    if constexpr (FORMAT != MXFP4) return words[h][j];
+    // A table of {0, 0.5, 1, 1.5, 2, 3, 4, 6} * 2^(binades - 5): a binade adds 8 to a code, and zero stays zero.
+    const u32 binades = FOLDED ? scales[h] : 5, word = words[h][j / 2], magnitudes = word & 0x77777777;
+    const u32 low = 0x14100800 + binades * 0x08080800, high = 0x24201c18 + binades * 0x08080808;
+    return permute(low, high, j % 2 ? magnitudes >> 16 : magnitudes) | ((j % 2 ? word << 4 : word) & 0x80808080);
+  }
+
+  // The A fragment of k32 step 0 to 3.
+  INLINE void narrow(u32 (&fragment)[4], int step) const {
+    UNROLL for (int i = 0; i < 4; i++) fragment[i] = e4m3(i % 2, 2 * step + i / 2);
+  }
+
+  // The A fragment of k16 step 0 to 7, in a 16-bit type. Unfolded scales are applied here, and need bf16's range.
+  INLINE void wide(int type, u32 (&fragment)[4], int step) const {
+    UNROLL for (int i = 0; i < 4; i++) {
+      fragment[i] = widen_e4m3(type, e4m3(i % 2, step), i / 2);
+      if (HAS_GROUP_SCALES) fragment[i] = multiply_pairs(BF16, fragment[i], permute(__float_as_uint(e8m0_value(scales[i % 2])), 0, 0x3232));
+    }
+  }
+};

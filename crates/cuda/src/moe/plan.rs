@@ -1,0 +1,247 @@
+//! A MoE call from its operands to its launches: four for each chunk of tokens, chained by PDL.
+#![allow(unsafe_code)]
+
+use tilehone_core::{Activation, ExpertFilter, MoeArgs, MoePlan, MoeSpec, Result, Stages, Stream};
+
+use super::pack::{self, Matrix};
+use super::scheme::Panels;
+use super::workspace::Workspace;
+use super::{Pair, Scheme};
+use crate::runtime::{Context, Function, Geometry, aligned};
+
+/// Slots that one CTA of the sort places, unless that would take more than `MOST_SORTERS`.
+const SLOTS_PER_SORTER: usize = 1024;
+const MOST_SORTERS: usize = 32;
+
+/// The twin of `Args` in `prepare.cu`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct PrepareArgs {
+    x: u64,
+    ids: u64,
+    filter: u64,
+    weights: u64,
+    tokens: u64,
+    token_scales: u64,
+    tile_count: u64,
+    tiles: u64,
+    token_of_row: u64,
+    weight_of_row: u64,
+    row_of_slot: u64,
+    counters: u64,
+    token_count: u32,
+    columns: u32,
+    blocks: u32,
+    topk: u32,
+    experts: u32,
+    filter_kind: u32,
+    filter_len: u32,
+    tile_rows: u32,
+    sorters: u32,
+    counter_count: u32,
+}
+
+/// The twin of `Args` in `schedule.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct GemmArgs {
+    panels: u64,
+    factors: u64,
+    bias: u64,
+    tokens: u64,
+    token_scales: u64,
+    tile_count: u64,
+    tiles: u64,
+    token_of_row: u64,
+    weight_of_row: u64,
+    out: u64,
+    out_scales: u64,
+    partials: u64,
+    counters: u64,
+    row_tiles: u32,
+    blocks: u32,
+    limit: f32,
+    alpha: f32,
+    up_offset: f32,
+    padding: u32,
+}
+
+/// The twin of `Args` in `combine.cu`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct CombineArgs {
+    rows: u64,
+    row_of_slot: u64,
+    weights: u64,
+    out: u64,
+    token_count: u32,
+    row_chunks: u32,
+    out_chunks: u32,
+    padding: u32,
+}
+
+/// The addresses of one chunk's operands.
+#[derive(Clone, Copy)]
+struct Chunk {
+    tokens: usize,
+    x: u64,
+    topk_weight: u64,
+    topk_ids: u64,
+    out: u64,
+    filter: u64,
+    weights: u64,
+    workspace: u64,
+}
+
+pub struct Plan {
+    context: &'static Context,
+    spec: MoeSpec,
+    tile_rows: usize,
+    workspace: Workspace,
+    matrices: [Matrix; 2],
+    geometries: [Geometry; 2],
+    kernels: [Function; 4],
+}
+
+impl Plan {
+    pub fn new(context: &'static Context, spec: &MoeSpec, pair: Pair) -> Result<Self> {
+        pack::check(&spec.layout)?;
+        let (first, folded) = (pair.0[0], spec.layout.folded);
+        let scheme = Scheme::new(&spec.problem, folded, first.libtype);
+        let [prepare, gate_up, down, combine] = context.functions(&pair.sources(&spec.problem, folded))?;
+        Ok(Self {
+            context,
+            spec: *spec,
+            tile_rows: first.tokens,
+            workspace: Workspace::new(context.chip, &spec.problem, scheme, first.tokens),
+            matrices: pack::arrange(&spec.layout).0,
+            geometries: pair.0.map(|config| config.geometry(context.chip, scheme)),
+            kernels: [prepare.beside_big_kernels()?, gate_up, down, combine.beside_big_kernels()?],
+        })
+    }
+
+    fn prepare(&self, chunk: &Chunk) -> (PrepareArgs, Geometry) {
+        let (problem, at, base, blocks) =
+            (&self.spec.problem, &self.workspace, chunk.workspace, self.matrices[0].blocks);
+        let sorters = (chunk.tokens * problem.topk).div_ceil(SLOTS_PER_SORTER).min(MOST_SORTERS);
+        let (filter_kind, filter_len) = match self.spec.filter {
+            ExpertFilter::None => (0, 0),
+            ExpertFilter::Mask(len) => (1, len),
+            ExpertFilter::Map(len) => (2, len),
+        };
+        let args = PrepareArgs {
+            x: chunk.x,
+            ids: chunk.topk_ids,
+            filter: chunk.filter,
+            weights: if problem.doweight_stage1 { chunk.topk_weight } else { 0 },
+            tokens: base + at.tokens,
+            token_scales: base + at.token_scales,
+            tile_count: base + at.tile_count,
+            tiles: base + at.tiles,
+            token_of_row: base + at.token_of_row,
+            weight_of_row: base + at.weight_of_row,
+            row_of_slot: base + at.row_of_slot,
+            counters: base + at.counters,
+            token_count: chunk.tokens as u32,
+            columns: problem.model_dim as u32,
+            blocks: blocks as u32,
+            topk: problem.topk as u32,
+            experts: problem.expert as u32,
+            filter_kind,
+            filter_len: filter_len as u32,
+            tile_rows: self.tile_rows as u32,
+            sorters: sorters as u32,
+            counter_count: at.parts as u32,
+        };
+        let ctas = sorters + (chunk.tokens * blocks).div_ceil(32);
+        (args, Geometry { shared_bytes: 4 * (10 * problem.expert + filter_len), ..Geometry::new(ctas, 256) })
+    }
+
+    /// The arguments of the first GEMM (0) or the second (1).
+    fn gemm(&self, chunk: &Chunk, index: usize) -> GemmArgs {
+        let (problem, at, base, matrix) = (&self.spec.problem, &self.workspace, chunk.workspace, &self.matrices[index]);
+        let (alpha, up_offset) = if problem.activation == Activation::Swiglu { (1.702, 1.0) } else { (1.0, 0.0) };
+        GemmArgs {
+            panels: chunk.weights + matrix.panels,
+            factors: chunk.weights + matrix.factors,
+            bias: matrix.bias.map_or(0, |bias| chunk.weights + bias),
+            tokens: base + [at.tokens, at.intermediate][index],
+            token_scales: base + [at.token_scales, at.intermediate_scales][index],
+            tile_count: base + at.tile_count,
+            tiles: base + at.tiles,
+            token_of_row: base + at.token_of_row,
+            weight_of_row: if problem.doweight_stage1 { base + at.weight_of_row } else { 0 },
+            out: base + [at.intermediate, at.results][index],
+            out_scales: base + at.intermediate_scales,
+            partials: base + at.partials,
+            counters: base + at.counters,
+            row_tiles: matrix.row_tiles as u32,
+            blocks: matrix.blocks as u32,
+            limit: self.spec.limit(),
+            alpha,
+            up_offset,
+            padding: 0,
+        }
+    }
+
+    fn combine(&self, chunk: &Chunk) -> (CombineArgs, Geometry) {
+        let (problem, at) = (&self.spec.problem, &self.workspace);
+        let args = CombineArgs {
+            rows: chunk.workspace + at.results,
+            row_of_slot: chunk.workspace + at.row_of_slot,
+            weights: if problem.doweight_stage1 { 0 } else { chunk.topk_weight },
+            out: chunk.out,
+            token_count: chunk.tokens as u32,
+            row_chunks: (self.matrices[1].row_tiles * Panels::ROWS / 8) as u32,
+            out_chunks: (problem.model_dim / 8) as u32,
+            padding: 0,
+        };
+        (args, Geometry::new((chunk.tokens * problem.model_dim / 8).div_ceil(128), 128))
+    }
+
+    /// # Safety
+    /// `chunk` must lie within operands that were checked against this plan.
+    unsafe fn launch(&self, stream: Stream, chunk: &Chunk, stages: Stages) -> Result<()> {
+        let ([prepare, gate_up, down, combine], (args, geometry)) = (self.kernels, self.prepare(chunk));
+        // SAFETY: the caller vouches for the operands, and `Workspace` sized each region for a chunk. The sort admits
+        // only ids of local experts, so no routing leads outside the weights.
+        unsafe {
+            prepare.launch(stream, &geometry, &[], &args)?;
+            gate_up.launch(stream, &self.geometries[0], &[], &self.gemm(chunk, 0))?;
+            if stages == Stages::First {
+                return Ok(());
+            }
+            down.launch(stream, &self.geometries[1], &[], &self.gemm(chunk, 1))?;
+            let (args, geometry) = self.combine(chunk);
+            combine.launch(stream, &geometry, &[], &args)
+        }
+    }
+}
+
+impl MoePlan for Plan {
+    fn workspace_bytes(&self) -> usize {
+        self.workspace.bytes
+    }
+
+    fn run(&self, stream: Stream, args: MoeArgs<'_>, stages: Stages) -> Result<()> {
+        let (problem, chunk_tokens) = (&self.spec.problem, self.workspace.chunk_tokens);
+        self.spec.check(&args, self.context.place(), self.workspace.bytes)?;
+        let filter_name = if matches!(self.spec.filter, ExpertFilter::Mask(_)) { "expert_mask" } else { "expert_map" };
+        for first in (0..problem.token).step_by(chunk_tokens) {
+            let (values_at, slots_at) = ((first * problem.model_dim * 2) as u64, (first * problem.topk * 4) as u64);
+            let chunk = Chunk {
+                tokens: chunk_tokens.min(problem.token - first),
+                x: aligned("x", args.x, 16)? + values_at,
+                topk_weight: aligned("topk_weight", args.topk_weight, 4)? + slots_at,
+                topk_ids: aligned("topk_ids", args.topk_ids, 4)? + slots_at,
+                out: aligned("out", args.out.as_mem(), 16)? + values_at,
+                filter: args.filter.map_or(Ok(0), |filter| aligned(filter_name, filter, 4))?,
+                weights: aligned("packed", args.weights, 16)?,
+                workspace: aligned("workspace", args.workspace.as_mem(), 16)?,
+            };
+            // SAFETY: `check` proved each operand's place and size, and these tokens are among them.
+            unsafe { self.launch(stream, &chunk, stages) }?;
+        }
+        Ok(())
+    }
+}

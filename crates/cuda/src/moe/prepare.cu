@@ -1,0 +1,138 @@
+// A MoE's first launch. The first `sorters` CTAs sort slots by expert and cut them into tiles; the rest quantise tokens.
+//
+// Order    The sort is stable, so a slot's row, and with it the order of its sums, depends on the routing alone.
+//          Each sorter counts all slots, and places only its own run of them. None waits for another.
+// PDL      Nothing is touched before the wait.
+#include "routing.cuh"
+#include "tokens.cuh"
+
+enum Filter { NO_FILTER, MASK, MAP };
+
+struct Args {
+  const void* x;
+  const int *ids, *filter;
+  const float* weights;
+  u8* tokens;
+  float* token_scales;
+  u32* tile_count;
+  Tile* tiles;
+  u32* token_of_row;
+  float* weight_of_row;
+  int* row_of_slot;  // -1 for a slot with no local expert
+  u32* counters;     // of split K, cleared here
+  u32 token_count, columns, blocks, topk, experts;
+  u32 filter_kind, filter_len;
+  u32 tile_rows, sorters, counter_count;
+};
+static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
+
+constexpr u32 THREADS = 256, WARPS = THREADS / 32;
+
+// The sum of `value` over the threads before this one.
+INLINE u64 sum_before(u64 value) {
+  __shared__ u64 of_warp[WARPS];
+  u64 sum = value;
+  UNROLL for (u32 step = 1; step < 32; step *= 2) {
+    const u64 earlier = __shfl_up_sync(ALL_LANES, sum, step);
+    if (lane_id() >= step) sum += earlier;
+  }
+  if (lane_id() == 31) of_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  UNROLL for (u32 warp = 0; warp < WARPS; warp++) if (warp < threadIdx.x / 32) sum += of_warp[warp];
+  return sum - value;
+}
+
+// Fills `local` with each global id's local index.
+INLINE void read_filter(const Args& args, int* local) {
+  const u32 share = (args.filter_len + THREADS - 1) / THREADS, first = threadIdx.x * share, end = min(first + share, args.filter_len);
+  u32 present = 0;
+  for (u32 id = first; id < end; id++) present += (local[id] = args.filter[id]) != 0;
+  if (args.filter_kind == MAP) return;
+  u32 index = sum_before(present);
+  for (u32 id = first; id < end; id++) local[id] = local[id] ? index++ : -1;
+}
+
+// Gives each expert its rows and tiles, and turns each warp's count into the next row that it may fill.
+INLINE void lay_out(const Args& args, u32* counts) {
+  const u32 experts = args.experts, share = (experts + THREADS - 1) / THREADS;
+  const u32 first = threadIdx.x * share, end = min(first + share, experts);
+  auto rows_of = [&](u32 expert) {
+    u32 rows = 0;
+    UNROLL for (u32 part = 0; part < WARPS + 2; part++) rows += counts[part * experts + expert];
+    return rows;
+  };
+  auto tiles_for = [&](u32 rows) { return (rows + args.tile_rows - 1) / args.tile_rows; };
+  u64 mine = 0;
+  for (u32 expert = first; expert < end; expert++) mine += u64(tiles_for(rows_of(expert))) << 32 | rows_of(expert);
+  const u64 before = sum_before(mine);
+  u32 row = before, tile = before >> 32;
+  for (u32 expert = first; expert < end; expert++) {
+    const u32 rows = rows_of(expert), tiles = tiles_for(rows);
+    if (blockIdx.x == 0 && rows) {
+      // Even tiles: none is left with a few rows that cost a whole pass over the weights.
+      const u32 size = min(args.tile_rows, ((rows + tiles - 1) / tiles + 15) / 16 * 16);
+      for (u32 i = 0; i < tiles; i++) args.tiles[tile + i] = {expert, row + i * size, min(size, rows - i * size), tiles == 1};
+    }
+    tile += tiles;
+    UNROLL for (u32 part = 0; part < WARPS + 2; part++) {
+      const u32 count = counts[part * experts + expert];
+      counts[part * experts + expert] = row, row += count;
+    }
+  }
+  if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) *args.tile_count = tile;
+}
+
+INLINE void sort(const Args& args) {
+  const u32 experts = args.experts, slots = args.token_count * args.topk, lane = lane_id(), warp = threadIdx.x / 32;
+  const u32 per_warp = (slots + args.sorters * THREADS - 1) / (args.sorters * THREADS) * 32;
+  const u32 first = blockIdx.x * WARPS * per_warp, own = first + warp * per_warp, own_end = min(own + per_warp, slots);
+  // [part][expert]: the slots before this CTA's, each of its warps', and those after.
+  u32* counts = shared_at<u32>(0);
+  int* local = shared_at<int>((WARPS + 2) * experts * 4);
+  for (u32 i = threadIdx.x; i < (WARPS + 2) * experts; i += THREADS) counts[i] = 0;
+  wait_for_previous_grid();
+
+  auto id_of = [&](u32 slot, u32 end) -> u32 { return slot < end ? args.ids[slot] : -1; };
+  auto expert_of = [&](u32 id) -> u32 { return args.filter_kind == NO_FILTER ? id : id < args.filter_len ? local[id] : -1; };
+  auto count = [&](u32 part, u32 from, u32 end, u32 stride) {
+    for (; from < end; from += 8 * stride) {
+      u32 ids[8];
+      UNROLL for (int i = 0; i < 8; i++) ids[i] = id_of(from + i * stride, end);
+      UNROLL for (int i = 0; i < 8; i++) if (expert_of(ids[i]) < experts) atomicAdd(counts + part * experts + expert_of(ids[i]), 1);
+    }
+  };
+  u32 id = id_of(own + lane, own_end);
+  if (blockIdx.x == 0) for (u32 i = threadIdx.x; i < args.counter_count; i += THREADS) args.counters[i] = 0;
+  if (args.filter_kind != NO_FILTER) read_filter(args, local);
+  __syncthreads();
+  count(0, threadIdx.x, min(first, slots), THREADS);
+  count(1 + warp, own + lane, own_end, 32);
+  count(1 + WARPS, first + WARPS * per_warp + threadIdx.x, slots, THREADS);
+  __syncthreads();
+  lay_out(args, counts);
+  __syncthreads();
+
+  u32* next_row = counts + (1 + warp) * experts;
+  for (u32 slot = own + lane; slot - lane < own_end; slot += 32) {
+    const u32 expert = min(expert_of(id), experts), alike = __match_any_sync(ALL_LANES, expert), rank = __popc(alike << 1 << (31 - lane));
+    id = id_of(slot + 32, own_end);
+    const int row = expert < experts ? next_row[expert] + rank : -1;
+    __syncwarp();
+    if (row >= 0 && rank == 0) next_row[expert] += __popc(alike);
+    __syncwarp();
+    if (slot < own_end) args.row_of_slot[slot] = row;
+    if (row >= 0) args.token_of_row[row] = slot / args.topk;
+    if (row >= 0 && args.weights) args.weight_of_row[row] = args.weights[slot];
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_constant__ Args args) {
+  admit_next_grid();
+  if (blockIdx.x < args.sorters) return sort(args);
+  const u32 run = (blockIdx.x - args.sorters) * 32 + threadIdx.x / 8, token = run / args.blocks, column = run % args.blocks * 128;
+  const bool live = token < args.token_count;
+  wait_for_previous_grid();
+  Values v;
+  load_values<DTYPE>(v, args.x, u64(token) * args.columns + column, live ? args.columns - column : 0, true);
+  store_block(v, live, args.tokens + u64(run) * BLOCK_BYTES, args.token_scales + run);
+}

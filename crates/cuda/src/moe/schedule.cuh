@@ -1,0 +1,80 @@
+// What both GEMMs of a MoE are given, and how their CTAs share the work out.
+//
+// An item is one tile of tokens times one tile of 256 weight rows. Items are dealt round robin, neighbours sharing their
+// tokens. In the first GEMM, whose K is long, the items that would make a partial last round are cut along K into equal
+// runs instead, and go first, so that every SM streams weights to the end however few the tokens.
+//
+// Macros   STAGE, 1 or 2; TOKENS, the most rows in a tile.
+#pragma once
+#include "routing.cuh"
+
+struct Args {
+  const u8* panels;
+  const float *factors, *bias;  // see panel.cuh; the bias may be null
+  const u8* tokens;             // see tokens.cuh: a row per token in the first GEMM, and per sorted row in the second
+  const float* token_scales;
+  const u32* tile_count;
+  const Tile* tiles;
+  const u32* token_of_row;
+  const float* weight_of_row;  // null unless routing weights apply before the activation
+  u8* out;                     // per sorted row: `row_tiles` blocks of the intermediate, or 256 times as many 16-bit results
+  float* out_scales;
+  float4* partials;
+  u32* counters;
+  u32 row_tiles, blocks;
+  float limit, alpha, up_offset;  // of gate * sigmoid(alpha * gate) * (up + up_offset)
+  u32 padding;
+};
+static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
+
+struct alignas(16) Item {
+  Tile tile;
+  u32 row_tile, first_block, blocks;
+  u32 parts;               // the CTAs that share the item's K
+  u32 part_at, first_at;  // places in `partials`: this CTA's, and the first of the item's
+
+  INLINE u32 slab(const Args& args) const { return tile.expert * args.row_tiles + row_tile; }
+};
+
+class Schedule {
+  static constexpr u32 MOST_PARTS = 8;  // the last CTA to finish reads them all
+  const Args& args;
+  u32 whole, next_whole = blockIdx.x;  // items that one CTA does alone
+  u32 units = 0, sharers = 0;          // K blocks of the other items, and the CTAs that they are dealt to
+  u32 unit = 0, unit_end = 0;
+
+  INLINE u32 owner(u32 of_unit) const { return ((of_unit + 1) * sharers - 1) / units; }
+  INLINE u32 wholes_left() const { return (whole + gridDim.x - 1 - next_whole) / gridDim.x; }
+
+ public:
+  INLINE Schedule(const Args& args) : args(args), whole(load_fresh(args.tile_count) * args.row_tiles) {
+    if (STAGE == 2) return;
+    const u32 rest = whole % gridDim.x;
+    whole -= rest, units = rest * args.blocks, sharers = min(gridDim.x, rest * min(MOST_PARTS, args.blocks));
+    if (blockIdx.x < sharers) unit = blockIdx.x * units / sharers, unit_end = (blockIdx.x + 1) * units / sharers;
+  }
+
+  // This CTA's totals, before any call of `next`.
+  INLINE u32 item_count() const { return wholes_left() + (unit < unit_end ? (unit_end - 1) / args.blocks - unit / args.blocks + 1 : 0); }
+  INLINE u32 block_count() const { return wholes_left() * args.blocks + unit_end - unit; }
+
+  INLINE bool next(Item& item) {
+    u32 index = next_whole;
+    if (unit < unit_end) {
+      const u32 shared_item = unit / args.blocks, start = shared_item * args.blocks, first = owner(start);
+      index = whole + shared_item;
+      item.first_block = unit - start, item.blocks = min(unit_end, start + args.blocks) - unit;
+      // Runs and items both ascend, so their sum numbers the pieces.
+      item.parts = owner(start + args.blocks - 1) - first + 1;
+      item.part_at = blockIdx.x + shared_item, item.first_at = first + shared_item;
+      unit += item.blocks;
+    } else {
+      if (index >= whole) return false;
+      item.first_block = 0, item.blocks = args.blocks, item.parts = 1, item.part_at = item.first_at = 0;
+      next_whole += gridDim.x;
+    }
+    item.tile = load_fresh(args.tiles + index / args.row_tiles);
+    item.row_tile = index % args.row_tiles;
+    return true;
+  }
+};

@@ -1,0 +1,49 @@
+// The form in which the tokens and the intermediate reach a MoE's MMAs: rows of blocks of 128 values.
+//
+// Macros   ACTIVATIONS, what the reference quantises to. DTYPE, the operator's type.
+//          WIDE = 0: e4m3 with an f32 scale per block. MX scales are folded in, relative to the block's largest.
+//          WIDE = 1: MMA_TYPE. MX values are dequantised, which bf16 holds exactly; FP8 keeps its scale.
+//          PERMUTED: word i of group q stands at word 4i + q of its block, so that the lane which feeds a warpgroup
+//          MMA the k of q holds one whole group of weights.
+#pragma once
+#include "quantize.cuh"
+
+enum Activations { AS_FP8, AS_MXFP8, AS_MXFP4, UNQUANTIZED };
+
+constexpr u32 BLOCK_BYTES = WIDE ? 256 : 128;
+constexpr bool HAS_TOKEN_SCALES = !WIDE || ACTIVATIONS == AS_FP8;
+
+// Quantises one block, held as in quantize.cuh, and stores it if `live`.
+INLINE void store_block(Values& v, bool live, u8* to, float* scale_to) {
+  const u32 lane = threadIdx.x % 8;
+  float scale = 1;
+  if constexpr (ACTIVATIONS == AS_FP8) {
+    scale = fp8_scale(largest_in_eight_lanes(largest_of(v)));
+    divide(v, scale);
+    if (WIDE) UNROLL for (int i = 0; i < 16; i++) v[i / 4][i % 4] = round_to_e4m3(fmaxf(fminf(v[i / 4][i % 4], 448.f), -448.f));
+  } else if constexpr (ACTIVATIONS != UNQUANTIZED) {
+    constexpr bool FP4 = ACTIVATIONS == AS_MXFP4;
+    constexpr int HEADROOM = FP4 ? 6 : 0;  // binades from e2m1's top up to e4m3's
+    u32 scales[4];
+    scale_groups<FP4>(v, scales);
+    const u32 top = max(max(scales[0], scales[1]), max(scales[2], scales[3]));
+    scale = e8m0_value(top) * power_of_two(-HEADROOM);
+    UNROLL for (int group = 0; group < 4; group++) {
+      const float factor = WIDE ? e8m0_value(scales[group]) : power_of_two(HEADROOM + int(scales[group] - top));
+      UNROLL for (int i = 0; i < 4; i++) v[group][i] = (FP4 ? round_to_e2m1(v[group][i]) : round_to_e4m3(v[group][i])) * factor;
+    }
+  }
+  if (!live) return;
+  if (HAS_TOKEN_SCALES && lane == 0) *scale_to = scale;
+
+  constexpr int WORDS = WIDE ? 2 : 1;
+  u32 words[WORDS][4];
+  UNROLL for (int group = 0; group < 4; group++) {
+    UNROLL for (int i = 0; i < WORDS; i++)
+      words[i][group] = WIDE ? pack_pair(MMA_TYPE, v[group][2 * i], v[group][2 * i + 1]) : e4m3_codes(v[group]);
+    if (!PERMUTED && WIDE) reinterpret_cast<uint2*>(to)[8 * group + lane] = make_uint2(words[0][group], words[WORDS - 1][group]);
+    if (!PERMUTED && !WIDE) reinterpret_cast<u32*>(to)[8 * group + lane] = words[0][group];
+  }
+  if (PERMUTED) UNROLL for (int i = 0; i < WORDS; i++)
+    reinterpret_cast<uint4*>(to)[WORDS * lane + i] = make_uint4(words[i][0], words[i][1], words[i][2], words[i][3]);
+}

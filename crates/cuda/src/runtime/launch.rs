@@ -1,0 +1,110 @@
+//! Loading and launching a kernel.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUfunction_attribute as Attribute, CUlaunchAttributeID as Id};
+use tilehone_core::{Error, Result, Stream};
+
+use super::context::{call, handle};
+use super::nvrtc::Binary;
+use super::{Context, TensorMap};
+
+/// The most tensor maps that a kernel takes.
+const MOST_MAPS: usize = 4;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Geometry {
+    pub grid: [usize; 2],
+    pub threads: usize,
+    pub shared_bytes: usize,
+    /// CTAs per cluster, along x.
+    pub cluster: usize,
+}
+
+impl Geometry {
+    pub const fn new(ctas: usize, threads: usize) -> Self {
+        Self { grid: [ctas, 1], threads, shared_bytes: 0, cluster: 1 }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Function {
+    context: &'static Context,
+    raw: usize,
+}
+
+impl Function {
+    pub(super) fn load(context: &'static Context, binary: &Binary) -> Result<Self> {
+        let (mut module, mut raw, mut static_bytes) = (ptr::null_mut(), ptr::null_mut(), 0);
+        // SAFETY: the cubin is NVRTC's, checksummed since, and every pointer is valid.
+        context.despite_capture(|| unsafe {
+            call!(cuModuleLoadData(&mut module, binary.cubin.as_ptr().cast())).map_err(|error| match error {
+                Error::Device(cause) => {
+                    Error::Device(format!("{cause}; kernels from NVRTC 13 need driver 580 or later"))
+                }
+                other => other,
+            })?;
+            call!(cuModuleGetFunction(&mut raw, module, c"kernel".as_ptr()))?;
+            call!(cuFuncGetAttribute(&mut static_bytes, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, raw))?;
+            let dynamic_bytes = context.shared_limit as i32 - static_bytes;
+            call!(cuFuncSetAttribute(raw, Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes))
+        })?;
+        Ok(Self { context, raw: raw as usize })
+    }
+
+    /// Asks for the split of L1 and shared memory that the big kernels use. An SM must drain to change it, so a small
+    /// kernel with another split could not run beside its neighbours in a chain.
+    pub fn beside_big_kernels(self) -> Result<Self> {
+        let carveout = Attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+        let _current = self.context.enter()?;
+        // SAFETY: the function's module is never unloaded.
+        unsafe { call!(cuFuncSetAttribute(self.raw as sys::CUfunction, carveout, 100)) }.map(|()| self)
+    }
+
+    /// Enqueues the kernel, which from sm_90 on may start before the previous one ends.
+    ///
+    /// # Safety
+    /// `maps` and `args` must be the kernel's parameters, and `geometry` one that it was written for. All the memory
+    /// that they lead the kernel to must outlive the work on `stream`.
+    pub unsafe fn launch<A: Copy>(
+        self,
+        stream: Stream,
+        geometry: &Geometry,
+        maps: &[TensorMap],
+        args: &A,
+    ) -> Result<()> {
+        let mut parameters = [ptr::null_mut::<c_void>(); MOST_MAPS + 1];
+        for (parameter, map) in parameters.iter_mut().zip(maps) {
+            *parameter = ptr::from_ref(map).cast_mut().cast();
+        }
+        parameters[maps.len()] = ptr::from_ref(args).cast_mut().cast();
+
+        let mut attributes =
+            [Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION].map(
+                |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } },
+            );
+        attributes[0].value.programmaticStreamSerializationAllowed = 1;
+        attributes[1].value.clusterDim.x = geometry.cluster as u32;
+        attributes[1].value.clusterDim.y = 1;
+        attributes[1].value.clusterDim.z = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: geometry.grid[0] as u32,
+            gridDimY: geometry.grid[1] as u32,
+            gridDimZ: 1,
+            blockDimX: geometry.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: geometry.shared_bytes as u32,
+            hStream: handle(stream),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: u32::from(self.context.chip.arch.0 >= 90) + u32::from(geometry.cluster > 1),
+        };
+        let _current = self.context.enter()?;
+        // SAFETY: the caller vouches for the parameters, which the driver copies before it returns.
+        unsafe {
+            call!(cuLaunchKernelEx(&config, self.raw as sys::CUfunction, parameters.as_mut_ptr(), ptr::null_mut()))
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! A kernel's source with its macros, and the way from there to a cubin.
+
+use std::env;
+use std::sync::{LazyLock, Once};
+
+use sha2::{Digest, Sha256};
+use tilehone_core::{Error, Result};
+
+use super::cache::Cache;
+use super::nvrtc::{self, Binary};
+use super::wgmma_widths;
+use crate::chip::Arch;
+
+macro_rules! headers {
+    ($($folder:literal / $name:literal),* $(,)?) => {
+        [$(($name, include_str!(concat!("../", $folder, "/", $name)))),*]
+    };
+}
+
+static WGMMA_WIDTHS: LazyLock<String> = LazyLock::new(wgmma_widths::header);
+static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
+    let mut headers = Vec::from(headers![
+        "include" / "prelude.cuh",
+        "include" / "numbers.cuh",
+        "include" / "quantize.cuh",
+        "include" / "pipeline.cuh",
+        "include" / "wgmma.cuh",
+        "include" / "mma.cuh",
+        "gemm" / "operands.cuh",
+        "gemm" / "weights.cuh",
+        "moe" / "panel.cuh",
+        "moe" / "tokens.cuh",
+        "moe" / "routing.cuh",
+        "moe" / "schedule.cuh",
+        "moe" / "finish.cuh",
+    ]);
+    headers.push(("wgmma_widths.cuh", WGMMA_WIDTHS.as_str()));
+    headers
+});
+static HEADERS_HASH: LazyLock<Sha256> =
+    LazyLock::new(|| HEADERS.iter().fold(Sha256::new(), |hash, header| hash.chain_update(header.1)));
+
+/// One instance of a `.cu` file, whose entry point is named `kernel`.
+#[derive(Debug, Clone)]
+pub struct Source {
+    name: &'static str,
+    text: &'static str,
+    macros: Vec<(&'static str, usize)>,
+}
+
+impl Source {
+    /// `A` is the kernel's argument struct, whose size the kernel asserts.
+    pub fn new<A>(name: &'static str, text: &'static str) -> Self {
+        Self { name, text, macros: vec![("ARGS_BYTES", size_of::<A>())] }
+    }
+
+    #[must_use]
+    pub fn define(mut self, name: &'static str, value: impl Into<usize>) -> Self {
+        self.macros.push((name, value.into()));
+        self
+    }
+
+    /// Tells this instance from all others in the process.
+    pub fn id(&self) -> (&'static str, Vec<(&'static str, usize)>) {
+        (self.name, self.macros.clone())
+    }
+
+    fn options(&self, arch: Arch) -> Vec<String> {
+        let mut options = ["-std=c++20", "-default-device", "--ptxas-options=-v"].map(String::from).to_vec();
+        options.push(format!("-arch={}", arch.name()));
+        options.extend(self.macros.iter().map(|(name, value)| format!("-D{name}={value}")));
+        if env::var_os("TILEHONE_BOUNDED_WAITS").is_some_and(|value| value == "1") {
+            options.push("-DBOUNDED_WAITS=1".into());
+        }
+        options
+    }
+
+    fn key(&self, options: &[String]) -> String {
+        let hash = HEADERS_HASH.clone().chain_update(self.text).chain_update(options.join(" ")).finalize();
+        hash[..16].iter().fold(format!("{}-", self.name), |key, byte| format!("{key}{byte:02x}"))
+    }
+
+    /// The cubin from the cache, or else from NVRTC. A cache that cannot be written gets one warning.
+    pub fn binary(&self, arch: Arch, cache: Option<&Cache>) -> Result<Binary> {
+        static WARNING: Once = Once::new();
+        let (binary, stored) = self.obtain(arch, cache)?;
+        if let Some(Err(error)) = stored {
+            WARNING.call_once(|| tracing::warn!("{error}; kernels will be compiled again at the next start"));
+        }
+        Ok(binary)
+    }
+
+    /// Makes sure that the cache holds the cubin. Returns whether it had to be compiled.
+    pub fn warm(&self, arch: Arch, cache: Option<&Cache>) -> Result<bool> {
+        Ok(self.obtain(arch, cache)?.1.transpose()?.is_some())
+    }
+
+    /// The cubin and, if it is new, the outcome of storing it.
+    fn obtain(&self, arch: Arch, cache: Option<&Cache>) -> Result<(Binary, Option<Result<()>>)> {
+        let (options, compiler) = (self.options(arch), nvrtc::get());
+        let (key, build) = (self.key(&options), compiler.as_ref().ok().map(|nvrtc| nvrtc.build.as_str()));
+        if let Some(binary) = cache.and_then(|cache| cache.read(&key, build)) {
+            return Ok((binary, None));
+        }
+        let compiler = compiler
+            .map_err(|error| Error::Unavailable(format!("{} is not in the kernel cache, and {error}", self.name)))?;
+        let binary = compiler.compile(self.name, self.text, &HEADERS, &options)?;
+        for complaint in binary.complaints() {
+            tracing::debug!("{} may be slow with NVRTC {}: {complaint}", self.name, compiler.version);
+        }
+        let stored = match cache {
+            None => Err(Error::Input("there is no kernel cache: set TILEHONE_CACHE to a folder".into())),
+            Some(cache) => cache.write(&key, &compiler.build, &binary).map_err(|error| {
+                Error::Input(format!("cannot write the kernel cache {}: {error}", cache.folder.display()))
+            }),
+        };
+        Ok((binary, Some(stored)))
+    }
+}
