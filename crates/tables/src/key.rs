@@ -23,6 +23,11 @@ pub fn is_amd(target: &Target) -> bool {
     target.gfx.starts_with("gfx")
 }
 
+/// Whether `target` is one of our devices. A row with no `gfx` and an unknown `cu_num` is AITER's.
+pub(crate) fn is_ours(target: &Target) -> bool {
+    !is_amd(target) && !target.gfx.is_empty()
+}
+
 /// The key columns of a row, less the target. Unlike a [`Problem`], it can be of any family and format.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
@@ -100,9 +105,29 @@ impl Key {
         Ok(if self.family.token_column() == Some(column) { changed } else { changed.with_tokens(self.tokens) })
     }
 
-    /// Equal for keys of one family that differ only in their token count.
-    pub(crate) fn shape(&self) -> &str {
-        &self.shape
+    /// The key with no tokens.
+    pub(crate) fn into_shape(self) -> Self {
+        Self { tokens: 0, ..self }
+    }
+
+    /// The shape's numbers, by which shapes are sorted for people.
+    pub(crate) fn sizes(&self) -> Vec<usize> {
+        self.shape.split(',').filter_map(|cell| cell.parse().ok()).collect()
+    }
+
+    /// The width of a weight.
+    pub(crate) fn weight_bits(&self) -> u32 {
+        match (self.get("q_dtype_w"), self.family) {
+            (Some(dtype), _) => bits(dtype),
+            (None, Family::A4w4) => 4,
+            (None, Family::Bf16 | Family::Bf16Batched | Family::ChunkGdn) => 16,
+            (None, _) => 8,
+        }
+    }
+
+    /// The width of the other input, which sets the rate of the arithmetic.
+    pub(crate) fn activation_bits(&self) -> u32 {
+        self.get("q_dtype_a").map_or_else(|| self.weight_bits(), bits)
     }
 
     /// The cell in a key column other than the token count's.
@@ -219,6 +244,17 @@ impl Key {
             weights,
             doweight_stage1: cell("doweight_stage1") == "1",
         })
+    }
+}
+
+fn bits(dtype: &str) -> u32 {
+    let is = |names: [&str; 2]| names.iter().any(|name| dtype.contains(name));
+    if is(["float4", "int4"]) {
+        4
+    } else if is(["float8", "int8"]) {
+        8
+    } else {
+        16
     }
 }
 

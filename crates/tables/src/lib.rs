@@ -7,6 +7,7 @@
 //! | Shape lists | [`shapes`] |
 //! | Our devices | [`Tables`] to look up, [`Writer`] to save |
 //! | AMD GPUs | [`amd`] |
+//! | Tools | [`check`], [`diff()`], [`merge()`], [`report`] |
 //!
 //! Reading never writes, and writing leaves every other line byte for byte.
 #![forbid(unsafe_code)]
@@ -14,13 +15,17 @@
 pub mod amd;
 mod atomic;
 mod cell;
+pub mod check;
+mod diff;
 mod discover;
 mod edit;
 mod family;
 mod key;
 mod lookup;
+mod merge;
 mod near;
 mod origin;
+pub mod report;
 pub mod shapes;
 mod sheet;
 mod table;
@@ -29,10 +34,12 @@ pub mod text;
 mod writer;
 
 pub use atomic::replace_file;
+pub use diff::{Change, Side, diff};
 pub use discover::{discover, paths_from_env};
 pub use family::Family;
 pub use key::{Key, is_amd};
 pub use lookup::{Lookup, Span, Step};
+pub use merge::{Merged, merge};
 pub use near::{Difference, NearMiss};
 pub use origin::Origin;
 pub use sheet::{Record, Sheet};

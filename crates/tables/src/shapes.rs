@@ -67,12 +67,16 @@ pub fn read_problems(paths: &[impl AsRef<Path>], preshuffle: bool) -> Result<Vec
 
 /// Every row of one list, repeats included.
 pub fn parse(sheet: &Sheet, preshuffle: bool) -> Result<Vec<Listed>> {
+    rows(sheet, family_of(sheet, preshuffle))
+}
+
+fn family_of(sheet: &Sheet, preshuffle: bool) -> Family {
     // The header gives the operator. The name can only choose among the families that have such a header.
     let by_header = Family::of_header(sheet, preshuffle);
     let name = file_name(sheet.path()).replace("untuned", "tuned");
     let by_name = Family::of_file(Path::new(&name))
         .filter(|family| !family.is_ours() && family.key_columns().iter().all(|column| sheet.column(column).is_some()));
-    rows(sheet, by_name.unwrap_or(by_header))
+    by_name.unwrap_or(by_header)
 }
 
 fn rows(sheet: &Sheet, family: Family) -> Result<Vec<Listed>> {
@@ -116,6 +120,21 @@ pub fn record(folder: &Path, keys: &[Key]) -> Result<Vec<(PathBuf, usize)>> {
             append(&path, family, keys).map(|added| (path, added))
         })
         .collect()
+}
+
+/// The first list, byte for byte, with the shapes of the others that it lacks. Returns its bytes.
+pub fn merge(lists: &[Sheet]) -> Result<Vec<u8>> {
+    let first = lists.first().ok_or_else(|| Error::Input("there is no shape list to merge".into()))?;
+    let family = family_of(first, false);
+    let mut keys = Vec::new();
+    for list in &lists[1..] {
+        if family_of(list, false) != family {
+            let problem = format_args!("its shapes are not of {family}, as those of {} are", first.path().display());
+            return Err(file_error(list.path(), problem));
+        }
+        keys.extend(rows(list, family)?.into_iter().map(|shape| shape.key));
+    }
+    if keys.is_empty() { Ok(first.to_bytes()) } else { Ok(extended(first.path(), first.to_bytes(), family, &keys)?.0) }
 }
 
 fn extended(path: &Path, old: Vec<u8>, family: Family, keys: &[Key]) -> Result<(Vec<u8>, usize)> {

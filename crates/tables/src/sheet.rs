@@ -57,9 +57,25 @@ impl Sheet {
     /// Reads the bytes of the file at `path`.
     pub fn parse(path: &Path, bytes: Vec<u8>) -> Result<Self> {
         let (text, charset) = Charset::decode(path, bytes)?;
+        Self::from_text(path, text, charset)
+    }
+
+    pub(crate) fn from_text(path: &Path, text: String, charset: Charset) -> Result<Self> {
         text::check_line_lengths(path, &text)?;
         let (header_line, delimiter, columns) = find_header(&text).unwrap_or((0, b',', Vec::new()));
         Ok(Self { path: path.into(), text, charset, delimiter, header_line, columns })
+    }
+
+    /// How the file differs from the CSV that AITER reads, if it does.
+    pub(crate) fn foreign_form(&self) -> Option<String> {
+        if let Some(encoding) = self.charset.foreign() {
+            Some(format!("the file is in {encoding}, but must be in UTF-8"))
+        } else if self.header_line > 1 {
+            Some(format!("the header is on line {}, but must be on line 1", self.header_line))
+        } else {
+            let delimiter = char::from(self.delimiter);
+            (delimiter != ',').then(|| format!("the cells are separated by {delimiter:?}, but must be by commas"))
+        }
     }
 
     /// The bytes that were read.

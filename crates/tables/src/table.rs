@@ -53,11 +53,9 @@ impl Table {
         let mut key = Vec::new();
         let mut kernels = Vec::new();
         if !sheet.columns().is_empty() {
-            let target = if family.has_cu_num() { "cu_num" } else { "gfx" };
-            let mut names = [key_columns, kernel_columns, &[target]].concat();
-            names.extend(
-                ["gfx", "us", "_tag"].into_iter().filter(|&name| name != target && sheet.column(name).is_some()),
-            );
+            let mut names = [key_columns, kernel_columns].concat();
+            names.extend(family.has_cu_num().then_some("cu_num"));
+            names.extend(["gfx", "us", "_tag"].into_iter().filter(|name| sheet.column(name).is_some()));
             let found = sheet.require(&names, &format!("a table of the {family} family"))?;
             key = found[..key_columns.len()].to_vec();
             kernels = found[key_columns.len()..][..kernel_columns.len()].to_vec();
@@ -171,8 +169,7 @@ impl TableRow<'_> {
 
     /// Whether the row is one of our `fallback` rows or AITER's `flydsl_fallback` ones, which have keys of their own.
     pub fn is_fallback(&self) -> bool {
-        let is_ours = !crate::is_amd(&self.target) && !self.target.gfx.is_empty();
-        self.tag().eq_ignore_ascii_case(if is_ours { "fallback" } else { "flydsl_fallback" })
+        self.tag().eq_ignore_ascii_case(if crate::key::is_ours(&self.target) { "fallback" } else { "flydsl_fallback" })
     }
 
     /// Whether one kernel does a whole MoE.

@@ -1,0 +1,127 @@
+//! Joins tables of one family.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use tilehone_core::{Error, Result};
+
+use crate::cell::{self, Kind, same_name};
+use crate::edit::Edits;
+use crate::origin::file_error;
+use crate::{Family, Sheet, Table, TableRow};
+
+/// A merged table.
+#[derive(Debug, Clone)]
+pub struct Merged {
+    /// The file.
+    pub bytes: Vec<u8>,
+    /// Its rows.
+    pub rows: usize,
+    /// The rows that lost to another with their key.
+    pub dropped: usize,
+}
+
+/// The rows of all `tables`, in order, under the union of their headers. Of rows with one key, the lowest valid `us`
+/// wins, or else the first. Lines that need no change stay byte for byte, so merging one table gives it back.
+///
+/// # Errors
+/// If the families differ, or a row cannot be read: it would be lost.
+pub fn merge(tables: &[Table]) -> Result<Merged> {
+    let first = tables.first().ok_or_else(|| Error::Input("there is no table to merge".into()))?;
+    if let Some(other) = tables.iter().find(|table| table.family() != first.family()) {
+        let (path, family) = (first.sheet().path().display(), first.family());
+        let problem = format_args!("this is a table of {}, but {path} is of {family}", other.family());
+        return Err(file_error(other.sheet().path(), problem));
+    }
+    let rows = tables.iter().flat_map(Table::rows).collect::<Result<Vec<_>>>()?;
+    let wins = winners(&rows);
+    let header = united_header(tables, first.family());
+
+    let is_verbatim = |table: &Table| table.sheet().foreign_form().is_none() && table.sheet().columns() == header;
+    let keeps_first = is_verbatim(first);
+    let blank = Sheet::parse(first.sheet().path(), format!("{}\n", crate::sheet::join(&header, b',')).into())?;
+    let mut edits = Edits::new(if keeps_first { first.sheet() } else { &blank });
+    let mut layout = (first, positions(first, &header), keeps_first);
+    for (row, &wins) in rows.iter().zip(&wins) {
+        if !std::ptr::eq(layout.0, row.table) {
+            layout = (row.table, positions(row.table, &header), is_verbatim(row.table));
+        }
+        let cells: Vec<String> = layout.1.iter().zip(&header).map(|(&at, name)| cell_of(row, name, at)).collect();
+        let is_unchanged = layout.2
+            && row.record.cells.len() <= cells.len()
+            && cells.iter().zip(&row.record.cells).all(|(new, old)| new == old);
+        let line = if is_unchanged { row.record.text.to_owned() } else { edits.line(cells) };
+        if !(keeps_first && std::ptr::eq(row.table, first)) {
+            if wins {
+                edits.append(line);
+            }
+        } else if !(wins && is_unchanged) {
+            edits.replace(&row.record, wins.then_some(line));
+        }
+    }
+    let kept = wins.iter().filter(|&&wins| wins).count();
+    Ok(Merged { bytes: edits.finish(), rows: kept, dropped: rows.len() - kept })
+}
+
+fn winners(rows: &[TableRow<'_>]) -> Vec<bool> {
+    let mut wins = vec![true; rows.len()];
+    let mut best = HashMap::new();
+    let time = |position: usize| rows[position].us().unwrap_or(f64::INFINITY);
+    for (position, row) in rows.iter().enumerate() {
+        match best.entry((&row.target, &row.key, row.is_fallback())) {
+            Entry::Vacant(free) => drop(free.insert(position)),
+            Entry::Occupied(mut held) => {
+                let loser = if time(position) < time(*held.get()) { held.insert(position) } else { position };
+                wins[loser] = false;
+                let (won, lost) = (&rows[*held.get()], &rows[loser]);
+                if won.record.cells != lost.record.cells {
+                    let (won, lost) = (won.origin(), lost.origin());
+                    tracing::warn!("two tunings for {}, {}: {won} wins over {lost}", row.target, row.key);
+                }
+            }
+        }
+    }
+    wins
+}
+
+/// Every column in its usual spelling. A `gfx` that the first table lacks goes first, and `_tag` stays last.
+fn united_header(tables: &[Table], family: Family) -> Vec<String> {
+    let mut header: Vec<String> = Vec::new();
+    for (index, table) in tables.iter().enumerate() {
+        for name in table.sheet().columns().iter().filter(|name| !name.is_empty()) {
+            if header.iter().any(|held| same_name(held, name)) {
+                continue;
+            }
+            let in_key = family.key_columns().iter().copied().find(|key| same_name(key, name));
+            let usual = in_key.or(Kind::known(name).map(|(_, usual)| usual)).unwrap_or(name);
+            let is_before_tag = index > 0 && header.last().is_some_and(|last| last == "_tag");
+            let at = if index > 0 && usual == "gfx" { 0 } else { header.len() - usize::from(is_before_tag) };
+            header.insert(at, usual.into());
+        }
+    }
+    header
+}
+
+fn positions(table: &Table, header: &[String]) -> Vec<(Option<usize>, Kind)> {
+    header.iter().map(|name| (table.sheet().column(name), Kind::of(name))).collect()
+}
+
+/// A cell as AITER must have it. A column that the row's table lacks gets what AITER would fill in.
+fn cell_of(row: &TableRow<'_>, name: &str, (column, kind): (Option<usize>, Kind)) -> String {
+    let cell = row.at(column);
+    let canonical = || kind.canonical(cell).map_or_else(|_| cell.into(), Into::into);
+    match kind {
+        Kind::Gfx if !(column.is_some() && row.target.gfx.is_empty()) => row.target.gfx.clone(),
+        Kind::Text | Kind::Libtype if column.is_none() => String::new(),
+        _ if column.is_none() => "0".into(),
+        Kind::Size | Kind::Dtype | Kind::Activation | Kind::Quant => canonical(),
+        Kind::Flag if !matches!(cell, "True" | "False") => canonical(),
+        Kind::Number | Kind::Ratio | Kind::Integer | Kind::Flat if cell.contains(',') => {
+            let (digits, unit) = cell.strip_suffix('%').map_or((cell, ""), |digits| (digits, "%"));
+            let number =
+                if kind == Kind::Integer { cell::integer(digits).ok().map(|n| n as f64) } else { cell::number(digits) };
+            number.map_or_else(|| cell.into(), |number| format!("{number}{unit}"))
+        }
+        _ => cell.into(),
+    }
+}
