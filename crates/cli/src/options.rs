@@ -5,7 +5,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::Args;
-use tilehone_core::{Error, Result, Target};
+use tilehone_core::{Catalog, Error, Kernel, Libtype, Place, Problem, Result, Target};
+use tilehone_tables::{amd, is_amd};
+
+use crate::output;
 
 /// A device, as `--device` names it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -68,6 +71,58 @@ impl TargetOptions {
             _ => Err(Error::Input("a target needs both --gfx and --cu-num, as in --gfx gfx950 --cu-num 256".into())),
         }
     }
+
+    /// The target that the flags name, or else the device's, which is then said. An AMD target has no kernels of ours.
+    pub fn resolve(&self, device: &DeviceOption) -> Result<(Target, Option<Kernels>)> {
+        let place = match (self.named()?, device.device) {
+            (Some(_), Some(_)) => return Err(Error::Input("give either --device, or --gfx and --cu-num".into())),
+            (Some(target), None) => return Kernels::for_target(&target).map(|kernels| (target, kernels)),
+            (None, Some(DeviceName::Cpu)) => Place::Host,
+            (None, Some(DeviceName::Cuda(ordinal))) => Place::Cuda(ordinal),
+            (None, None) => tilehone::default_place(),
+        };
+        let backend = tilehone::open_backend(place)?;
+        let target = backend.info().target.clone();
+        let libtypes = Libtype::ALL.into_iter().filter(|&libtype| backend.available(libtype).is_ok()).collect();
+        output::note(format_args!("device: {place} ({target})"));
+        Ok((target, Some(Kernels { catalog: backend.catalog(), libtypes })))
+    }
+}
+
+/// The kernels that one of our targets can run.
+pub struct Kernels {
+    pub catalog: &'static dyn Catalog,
+    pub libtypes: Vec<Libtype>,
+}
+
+impl Kernels {
+    /// Those of a target that need not be here, less what `TILEHONE_DISABLE` lists. An AMD target has none.
+    pub fn for_target(target: &Target) -> Result<Option<Self>> {
+        if is_amd(target) {
+            return Ok(None);
+        }
+        let catalog = tilehone::catalog_for(target).ok_or_else(|| {
+            let (gfx, known) = (target.gfx.escape_debug(), "names look like sm90_h100, x86_avx2 and gfx950");
+            Error::Input(format!("tilehone has no kernels for --gfx {gfx}; {known}"))
+        })?;
+        let disabled = Libtype::disabled()?;
+        let libtypes = catalog.libtypes(target).into_iter().filter(|libtype| !disabled.contains(libtype)).collect();
+        Ok(Some(Self { catalog, libtypes }))
+    }
+
+    /// Whether dispatch would accept `kernel` for `problem`.
+    pub fn serves(&self, target: &Target, problem: &Problem, kernel: &Kernel) -> bool {
+        self.libtypes.contains(&kernel.libtype) && self.catalog.fits(target, problem, kernel).is_ok()
+    }
+}
+
+/// The tables for AMD targets, with a warning if there are none: none are built in.
+pub fn amd_tables(paths: &[PathBuf]) -> Result<amd::Tables> {
+    let tables = amd::Tables::load(paths)?;
+    if tables.files().is_empty() {
+        tracing::warn!("no tables were read; give AITER's `configs` folder with --tables");
+    }
+    Ok(tables)
 }
 
 /// `--tables`.

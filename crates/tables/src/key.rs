@@ -149,6 +149,14 @@ impl Key {
         })
     }
 
+    /// As [`Key::cells`], with the flags of a 16-bit GEMM spelled as AITER's files have them: `True` and `False`.
+    pub fn spelled_cells(&self) -> impl Iterator<Item = (&'static str, String)> {
+        self.cells().map(|(column, cell)| match column {
+            "bias" | "scaleAB" | "bpreshuffle" => (column, if cell == "1" { "True" } else { "False" }.into()),
+            _ => (column, cell),
+        })
+    }
+
     /// The key in words, less the token count: `N=7168 K=2048`.
     pub fn describe_shape(&self) -> String {
         self.describe(self.family.token_column())

@@ -46,7 +46,7 @@ pub fn merge(tables: &[Table]) -> Result<Merged> {
         if !std::ptr::eq(layout.0, row.table) {
             layout = (row.table, positions(row.table, &header), is_verbatim(row.table));
         }
-        let cells: Vec<String> = layout.1.iter().zip(&header).map(|(&at, name)| cell_of(row, name, at)).collect();
+        let cells: Vec<String> = layout.1.iter().map(|&at| cell_of(row, at)).collect();
         let is_unchanged = layout.2
             && row.record.cells.len() <= cells.len()
             && cells.iter().zip(&row.record.cells).all(|(new, old)| new == old);
@@ -107,7 +107,7 @@ fn positions(table: &Table, header: &[String]) -> Vec<(Option<usize>, Kind)> {
 }
 
 /// A cell as AITER must have it. A column that the row's table lacks gets what AITER would fill in.
-fn cell_of(row: &TableRow<'_>, name: &str, (column, kind): (Option<usize>, Kind)) -> String {
+fn cell_of(row: &TableRow<'_>, (column, kind): (Option<usize>, Kind)) -> String {
     let cell = row.at(column);
     let canonical = || kind.canonical(cell).map_or_else(|_| cell.into(), Into::into);
     match kind {

@@ -79,7 +79,7 @@ fn family_of(sheet: &Sheet, preshuffle: bool) -> Family {
     by_name.unwrap_or(by_header)
 }
 
-fn rows(sheet: &Sheet, family: Family) -> Result<Vec<Listed>> {
+pub(crate) fn rows(sheet: &Sheet, family: Family) -> Result<Vec<Listed>> {
     let what = if family.is_moe() { "a list of MoE shapes" } else { "a list of GEMM shapes" };
     let columns = sheet.require(family.key_columns(), what)?;
     let kinds = Key::kinds(family);
@@ -145,20 +145,12 @@ fn extended(path: &Path, old: Vec<u8>, family: Family, keys: &[Key]) -> Result<(
     let is_listable = |key: &&Key| key.family() == family && (key.tokens() > 0 || family.token_column().is_none());
     for key in keys.iter().filter(is_listable).filter(|&key| seen.insert(key.clone())) {
         let mut cells = vec![String::new(); sheet.columns().len()];
-        for (name, cell) in key.cells() {
+        for (name, cell) in key.spelled_cells() {
             if let Some(column) = sheet.column(name) {
-                cells[column] = spelled(family, name, cell);
+                cells[column] = cell;
             }
         }
         edits.append(edits.line(cells));
     }
     Ok((edits.finish(), seen.len() - before))
-}
-
-/// AITER's bf16 lists spell flags as Python does.
-fn spelled(family: Family, column: &str, cell: String) -> String {
-    match (family, column) {
-        (Family::Bf16, "bias" | "scaleAB" | "bpreshuffle") => if cell == "1" { "True" } else { "False" }.into(),
-        _ => cell,
-    }
 }

@@ -25,18 +25,19 @@ pub(crate) const fn is_reachable(tokens: usize) -> bool {
 
 /// The token counts to try, in order. The first that has a row wins.
 pub(super) fn tries(key: &Key) -> Vec<(Step, usize)> {
-    use Family::{A4w4, A8w8, A8w8Preshuffled, Bf16, Blockscale, BlockscalePreshuffled, Fhmoe, Fmoe};
+    use Family::{A4w4, A8w8, A8w8Preshuffled, Bf16, Blockscale, BlockscalePreshuffled, Fhmoe, Fmoe, MxscaleBatched};
 
     let m = key.tokens();
     match key.family() {
-        Blockscale | BlockscalePreshuffled | A8w8 | A8w8Preshuffled | A4w4 | Bf16 => {
+        Blockscale | BlockscalePreshuffled | A8w8 | A8w8Preshuffled | A4w4 | Bf16 | MxscaleBatched => {
             let grain = match m {
                 ..=256 => 16,
                 257..=1024 => 32,
                 1025..=4096 => 64,
                 4097.. => 128,
             };
-            let coarse = if m > 8192 && key.size("N") > Some(4096) { 8192 } else { m.next_power_of_two() };
+            let coarse =
+                if m > 8192 && key.size("N").or(key.size("n")) > Some(4096) { 8192 } else { m.next_power_of_two() };
             vec![(Step::Exact, m), (Step::Fine, m.next_multiple_of(grain)), (Step::Coarse, coarse)]
         }
         Fmoe | Fhmoe => {

@@ -18,7 +18,7 @@ pub use self::finding::{Finding, Rule, Severity};
 use self::keys::Keys;
 use self::registry::Registry;
 use self::row::RowRules;
-use crate::discover::{MODEL_FOLDER, csv_files, is_csv, is_shape_list};
+use crate::discover::{MODEL_FOLDER, csv_files, file_name, is_csv, is_shape_list};
 use crate::{Family, text};
 
 const REGISTRY_FILE: &str = "registry.csv";
@@ -31,37 +31,66 @@ pub struct Tree {
     files: BTreeMap<String, Vec<u8>>,
     /// Whether the root itself holds the models' tables.
     is_flat: bool,
+    /// The one file, if that was given in place of a folder.
+    only: Option<String>,
+    has_csv: bool,
 }
 
 impl Tree {
     /// No files yet. Messages place them under `root`.
     pub fn new(root: &Path) -> Self {
-        let is_flat = std::fs::canonicalize(root).is_ok_and(|root| root.ends_with(MODEL_FOLDER));
-        Self { root: root.to_owned(), files: BTreeMap::new(), is_flat }
+        Self { root: root.to_owned(), files: BTreeMap::new(), is_flat: false, only: None, has_csv: false }
     }
 
     /// Reads a folder and its `model_configs/`, or one file.
     pub fn read(path: &Path) -> Result<Self> {
-        let (mut tree, files) = if path.is_file() {
-            (Self { is_flat: true, ..Self::new(path.parent().unwrap_or(path)) }, vec![path.to_owned()])
+        let tree = if path.is_file() {
+            Self { is_flat: true, only: Some(file_name(path).into()), ..Self::new(path.parent().unwrap_or(path)) }
         } else {
-            (Self::new(path), csv_files(path)?)
+            let is_flat = std::fs::canonicalize(path).is_ok_and(|root| root.ends_with(MODEL_FOLDER));
+            Self { is_flat, ..Self::new(path) }
         };
-        for file in files {
-            let name = file.strip_prefix(&tree.root).unwrap_or(&file).to_string_lossy().into_owned();
-            if Self::holds(&name) {
-                tree.insert(name, text::read_bytes(&file)?);
-            }
-        }
-        Ok(tree)
+        tree.filled(path)
     }
 
-    /// Whether the file at this path from the root matters.
-    pub fn holds(name: &str) -> bool {
+    /// Reads an earlier state of this tree from `path`.
+    pub fn read_base(&self, path: &Path) -> Result<Self> {
+        self.empty_base(path).filled(path)
+    }
+
+    /// An earlier state of this tree, with no files yet. Messages place them under `root`.
+    pub fn empty_base(&self, root: &Path) -> Self {
+        Self { is_flat: self.is_flat, only: self.only.clone(), ..Self::new(root) }
+    }
+
+    fn filled(mut self, path: &Path) -> Result<Self> {
+        let files = match self.only.clone().filter(|_| path.is_file()) {
+            Some(name) => vec![(name, path.to_owned())],
+            None => {
+                let name = |file: &Path| file.strip_prefix(path).unwrap_or(file).to_string_lossy().into_owned();
+                csv_files(path)?.into_iter().map(|file| (name(&file), file)).collect()
+            }
+        };
+        for (name, file) in files {
+            self.has_csv |= is_csv(Path::new(&name));
+            if self.holds(&name) {
+                self.insert(name, text::read_bytes(&file)?);
+            }
+        }
+        Ok(self)
+    }
+
+    /// Whether any CSV file was found, be it only a shape list.
+    pub fn has_csv(&self) -> bool {
+        self.has_csv
+    }
+
+    /// Whether the file at this path from the root belongs in the tree.
+    pub fn holds(&self, name: &str) -> bool {
         let path = Path::new(name);
-        is_csv(path)
-            && !is_shape_list(path)
-            && [Path::new(""), Path::new(MODEL_FOLDER)].map(Some).contains(&path.parent())
+        let is_placed =
+            path.parent().is_some_and(|folder| folder == Path::new("") || folder == Path::new(MODEL_FOLDER));
+        is_placed && is_csv(path) && !is_shape_list(path) && self.only.as_ref().is_none_or(|only| only == name)
     }
 
     /// Adds a file by its path from the root.
@@ -75,7 +104,7 @@ impl Tree {
     }
 
     /// The files' paths from the root.
-    pub fn names(&self) -> impl Iterator<Item = &str> {
+    fn names(&self) -> impl Iterator<Item = &str> {
         self.files.keys().map(String::as_str)
     }
 

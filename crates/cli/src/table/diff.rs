@@ -1,0 +1,127 @@
+//! `tilehone diff`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::{Value, json};
+use tilehone_core::{Error, Result};
+use tilehone_tables::text::printable;
+use tilehone_tables::{Change, Family, Side, Table, diff};
+
+use super::{counted, read_tables};
+use crate::Answer;
+use crate::output::{self, Format, Rows};
+
+const KINDS: [&str; 3] = ["added", "removed", "changed"];
+
+#[derive(Args)]
+pub struct Diff {
+    /// The table, or folder of tables, before
+    old: PathBuf,
+    /// The same after
+    new: PathBuf,
+    /// `table` is Markdown, for a pull request
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+impl Diff {
+    pub fn run(self) -> Result<Answer> {
+        let (mut old, mut new) = (read_tables(&self.old)?, read_tables(&self.new)?);
+        if old.is_empty() && new.is_empty() {
+            let (old, new) = (self.old.display(), self.new.display());
+            return Err(Error::Input(format!("neither {old} nor {new} holds a tuned table")));
+        }
+        // A copy such as `before.csv` names no family, so it takes that of the table that it is compared with.
+        if let ([old], [new]) = (&mut old[..], &mut new[..]) {
+            match [&*old, &*new].map(|table| Family::of_file(table.sheet().path())) {
+                [None, Some(family)] => *old = Table::new(old.sheet().clone(), family)?,
+                [Some(family), None] => *new = Table::new(new.sheet().clone(), family)?,
+                _ => {}
+            }
+        }
+        let changes = diff(&old, &new);
+        match self.format {
+            Format::Table => output::text(markdown(&changes))?,
+            Format::Csv => rows(&changes).print(Format::Csv)?,
+            Format::Json => {
+                let [added, removed, changed] = KINDS.map(|kind| count(&changes, kind));
+                let (speedup, rows) = (mean_speedup(&changes), rows(&changes).objects());
+                output::json(
+                    &json!({ "added": added, "removed": removed, "changed": changed, "speedup": speedup, "rows": rows }),
+                )?;
+            }
+        }
+        Ok(Answer::Yes)
+    }
+}
+
+fn count(changes: &[Change], kind: &str) -> usize {
+    changes.iter().filter(|change| change.kind() == kind).count()
+}
+
+/// The geometric mean over the changed rows, fallback rows aside.
+fn mean_speedup(changes: &[Change]) -> Option<f64> {
+    let logs: Vec<f64> =
+        changes.iter().filter(|change| !change.fallback).filter_map(Change::speedup).map(f64::ln).collect();
+    (!logs.is_empty()).then(|| (logs.iter().sum::<f64>() / logs.len() as f64).exp())
+}
+
+fn rows(changes: &[Change]) -> Rows {
+    let columns = "change family gfx cu_num shape tokens fallback old_us new_us speedup old_kernel new_kernel";
+    let mut rows = Rows::new(columns.split(' '));
+    for change @ Change { target, key, fallback, old, new } in changes {
+        let both = |cell: fn(&Side) -> Value| [old, new].map(|side| side.as_ref().map_or(Value::Null, cell));
+        let mut cells = vec![json!(change.kind()), json!(key.family().name()), json!(target.gfx), json!(target.cu_num)];
+        cells.extend([json!(key.describe_shape()), json!(key.tokens()), json!(fallback)]);
+        cells.extend(both(|side| json!(side.us)));
+        cells.push(json!(change.speedup().map(|speedup| (speedup * 1e4).round() / 1e4)));
+        cells.extend(both(|side| json!(side.kernel)));
+        rows.push(cells);
+    }
+    rows
+}
+
+fn tally(changes: &[Change]) -> String {
+    let counts = KINDS.map(|kind| format!("{} {kind}", count(changes, kind))).join(", ");
+    let speedup =
+        mean_speedup(changes).map(|speedup| format!("; the changed rows run {speedup:.2}x as fast (geometric mean)"));
+    counts + &speedup.unwrap_or_default()
+}
+
+fn markdown(changes: &[Change]) -> String {
+    let shapes: Vec<&[Change]> = changes.chunk_by(Change::same_shape).collect();
+    let mut text = format!("**{}**, in {}.\n", tally(changes), counted(shapes.len(), "shape"));
+    for shape in shapes {
+        let Change { target, key, .. } = &shape[0];
+        let (family, column) = (key.family(), key.family().token_column().unwrap_or_default());
+        text += &format!(
+            "\n### {} {} on {target}\n\n{}.\n\n",
+            family.short_name(),
+            code(&key.describe_shape()),
+            tally(shape)
+        );
+        text += &format!("| {column} | Change | Old us | New us | Speed-up | Kernel |\n|--:|---|--:|--:|--:|---|\n");
+        for change @ Change { key, old, new, .. } in shape {
+            let [old_us, new_us] =
+                [old, new].map(|side| side.as_ref().and_then(|side| side.us).map(|us| format!("{us:.2}")));
+            let mut kernels: Vec<String> = [old, new].into_iter().flatten().map(|side| code(&side.kernel)).collect();
+            kernels.dedup();
+            let cells = [
+                family.token_column().map(|_| key.tokens().to_string()),
+                Some(format!("{}{}", change.kind(), if change.fallback { " (fallback)" } else { "" })),
+                old_us,
+                new_us,
+                change.speedup().map(|speedup| format!("{speedup:.2}x")),
+                Some(kernels.join(" to ")),
+            ];
+            text += &format!("| {} |\n", cells.map(Option::unwrap_or_default).join(" | "));
+        }
+    }
+    text
+}
+
+/// Text from a table as a code span, which it cannot leave.
+fn code(text: &str) -> String {
+    if text.is_empty() { String::new() } else { format!("`{}`", printable(text).replace('`', "'").replace('|', "\\|")) }
+}
