@@ -234,7 +234,7 @@ def _checkpoint_order(
     codes = unshuffle_weight(name, w, tile_rows, interleaved) if tile_rows else w
     if weights == "fp8":
         # AITER reads these as flat memory, and its callers pass them as [E, blocks] too.
-        return codes, scales.unflatten(1, (-1, blocks(w.shape[2]))) if _is_flat(scales, w) else scales
+        return codes, torch.unflatten(scales, 1, (-1, blocks(w.shape[2]))) if _is_flat(scales, w) else scales
     check(f"{name}_scale", scales, ordinal_of(name, w), E8M0)
     if tile_rows:
         groups = blocks(w.shape[2] * (2 if weights == "mxfp4" else 1), MX_GROUP)

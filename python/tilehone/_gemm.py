@@ -131,14 +131,7 @@ def gemm_a8w8_blockscale_bpreshuffle(
     """
     if shuffled_rows(WQ) not in (0, TILE_ROWS):
         raise refusal("WQ", f"was shuffled in tiles of {shuffled_rows(WQ)} rows, but must have layout (16, 16)")
-    traced = needs_dispatcher(XQ)
-    if isinstance(x_scale, Tensor) and x_scale.dim() == 2:
-        m, k_blocks = x_scale.shape
-        if x_scale.is_contiguous():
-            x_scale = x_scale.view(k_blocks, m).t() if traced else x_scale.as_strided((m, k_blocks), (1, m))
-        elif x_scale.stride(0) != 1 and m > 1:
-            raise refusal("x_scale", f"has strides {x_scale.stride()}, but must be column-major or contiguous")
-    if not traced:
+    if not needs_dispatcher(XQ):
         return _gemm_into(out, XQ, WQ, x_scale, w_scale, dtype, True)
     result: Tensor = _gemm_operator(XQ, WQ, x_scale, w_scale, dtype, True)
     if out is None:
@@ -232,7 +225,7 @@ def _output(x: Tensor, w: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype not in HALVES:
         raise wrong_dtype("dtype", dtype, HALVES)
     *lead, _ = x.shape
-    return x.new_empty((*lead, w.shape[0]), dtype=dtype)
+    return x.new_empty(*lead, w.shape[0], dtype=dtype)
 
 
 def _run(
@@ -248,16 +241,24 @@ def _run(
     constant_weights: bool,
 ) -> None:
     """Every operand but `x_scale` has been checked, and is dense."""
+    strides: tuple[int, ...]
     if x_scale is None:
         values, strides = HALVES[x.dtype], (0, 0)
     else:
         m, k_blocks = size[0], blocks(size[2])
-        x_scale = f32_scales("x_scale", x_scale, ordinal)
-        if x_scale.shape != (m, k_blocks):
-            check_shape("x_scale", x_scale, *x.shape[:-1], k_blocks)
-            x_scale = x_scale.reshape(m, k_blocks)
-        x_scale = aligned(x_scale, ordinal)
-        values, strides = None, x_scale.stride()  # type: ignore[assignment]
+        scales = f32_scales("x_scale", x_scale, ordinal)
+        if scales.shape != (m, k_blocks):
+            check_shape("x_scale", scales, *x.shape[:-1], k_blocks)
+            scales = scales.reshape(m, k_blocks)
+        # A conversion or an aligned copy keeps the order of the elements in memory, but closes any gaps.
+        scales = aligned(scales, ordinal)
+        values, strides = None, scales.stride()
+        if preshuffled:
+            if x_scale.is_contiguous():
+                strides = (1, m)
+            elif x_scale.stride(0) != 1 and m > 1:
+                raise refusal("x_scale", f"has strides {x_scale.stride()}, but must be column-major or contiguous")
+        x_scale = scales
     bias_type = None if bias is None else FLOATS[bias.dtype]
     plan = _native.plan_gemm(
         device(ordinal), size, preshuffled, values, strides, HALVES[out.dtype], bias_type, constant_weights
@@ -267,5 +268,8 @@ def _run(
 
 _linear_operator = torch.library.custom_op("tilehone::linear", _linear, mutates_args=())
 _linear_operator.register_fake(_linear_output)
-_gemm_operator = torch.library.custom_op("tilehone::gemm_a8w8_blockscale", _gemm, mutates_args=())
+# A compiler must not restride the scales: for pre-shuffled weights, their strides decide what they mean.
+_gemm_operator = torch.library.custom_op(
+    "tilehone::gemm_a8w8_blockscale", _gemm, mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
+)
 _gemm_operator.register_fake(lambda XQ, WQ, x_scale, w_scale, dtype, preshuffled: _output(XQ, WQ, dtype))

@@ -253,8 +253,8 @@ def run(
         bool(doweight_stage1),
         kind,
     )
-    out = x.new_empty(shape)
     x, topk_weight, topk_ids = dense(x, ordinal), dense(topk_weight, ordinal), _int32(topk_ids, ordinal)
+    out = torch.empty_like(x)
     plan.run(stream_of(ordinal), x, packed, topk_weight, topk_ids, selector, out, workspace(x, plan.workspace_bytes))
     return out
 

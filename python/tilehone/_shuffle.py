@@ -102,10 +102,10 @@ def unshuffle_scale(name: str, scales: Tensor, shape: tuple[int, int, int], gate
 
 
 def _interleave(data: Tensor) -> Tensor:
-    return data.unflatten(-2, (2, -1, TILE_ROWS)).transpose(-4, -3).flatten(-4, -2)
+    return torch.unflatten(data, -2, (2, -1, TILE_ROWS)).transpose(-4, -3).flatten(-4, -2)
 
 
 def _deinterleave(data: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`data`'s first axis runs over the rows, or over tiles of 16."""
-    runs = data.unflatten(0, (shape[0], shape[1] // (2 * TILE_ROWS), 2, -1))
+    runs = torch.unflatten(data, 0, (shape[0], shape[1] // (2 * TILE_ROWS), 2, -1))
     return runs.transpose(1, 2).reshape(shape)
