@@ -1,0 +1,11 @@
+//! Every operator, on every kernel library of one device. The crate's documentation lists the settings.
+
+mod gemm;
+mod lab;
+mod moe;
+mod moe_exact;
+mod operands;
+mod ordering;
+mod quantize;
+mod support;
+mod vectors;

@@ -1,0 +1,52 @@
+//! Which kernels a case runs on.
+
+use tilehone_core::{Kernel, Problem};
+
+use super::device;
+
+/// Token counts whose candidates join a sweep.
+const SWEPT_TOKENS: [usize; 10] = [48, 8, 16, 32, 64, 128, 256, 512, 1024, 16384];
+
+/// Up to `most` kernels of each available libtype, as unlike as can be: the default, the default at the other end of
+/// the token range, one that splits K, the last candidate, and then each token count's candidates by rank.
+pub fn spread(problem: &Problem, most: usize) -> Vec<Kernel> {
+    let (catalog, target) = (device().catalog(), &device().info().target);
+    let far = if problem.tokens() > 64 { 1 } else { 4096 };
+    let counts = [problem.tokens(), far].into_iter().chain(SWEPT_TOKENS.into_iter().filter(|_| most > 3));
+    let candidates: Vec<_> = counts.map(|tokens| catalog.candidates(target, &problem.with_tokens(tokens))).collect();
+    let mut chosen = Vec::new();
+    for libtype in catalog.libtypes(target).into_iter().filter(|&libtype| device().available(libtype).is_ok()) {
+        let lists: Vec<Vec<_>> = candidates
+            .iter()
+            .map(|list| {
+                list.iter().map(|candidate| &candidate.kernel).filter(|kernel| kernel.libtype == libtype).collect()
+            })
+            .collect();
+        let split = lists[0].iter().find(|kernel| catalog.entry(&kernel.name).is_some_and(|entry| entry.split_k > 1));
+        let ranks = 0..lists.iter().map(Vec::len).max().unwrap_or(0);
+        let by_rank = ranks.flat_map(|rank| lists.iter().filter_map(move |list| list.get(rank)));
+        let limit = chosen.len() + most;
+        for &kernel in [lists[0].first(), lists[1].first(), split, lists[0].last()].into_iter().flatten().chain(by_rank)
+        {
+            if chosen.len() < limit && !chosen.contains(kernel) {
+                chosen.push(kernel.clone());
+            }
+        }
+    }
+    chosen
+}
+
+/// `items.map(work)`, on every core, as planning compiles.
+pub fn side_by_side<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    // More threads than cores, since those that want a kernel in progress only wait for it.
+    let threads = 3 * std::thread::available_parallelism().map_or(1, usize::from);
+    let queue = std::sync::Mutex::new(items.iter().enumerate());
+    let next = || queue.lock().unwrap().next();
+    let drain = || std::iter::from_fn(next).map(|(index, item)| (index, work(item))).collect::<Vec<_>>();
+    let mut done: Vec<_> = std::thread::scope(|scope| {
+        let workers: Vec<_> = (0..threads.min(items.len())).map(|_| scope.spawn(drain)).collect();
+        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
+    });
+    done.sort_by_key(|(index, _)| *index);
+    done.into_iter().map(|(_, result)| result).collect()
+}

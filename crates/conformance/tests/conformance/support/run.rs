@@ -1,0 +1,169 @@
+//! Planning, running and judging a case of either operator.
+
+use std::fmt::{self, Display};
+
+use tilehone_core::{Dtype, Error, Kernel, Libtype, MemMut, Problem, Result, Stream};
+
+use super::kernels::{side_by_side, spread};
+use super::memory::Guarded;
+use super::report::{Expected, Limit, Report, trace};
+use super::{device, on_cpu};
+
+/// A call with its operands on the device.
+pub trait Case: Display + Sync {
+    type Plan: Send + Sync;
+
+    fn problem(&self) -> Problem;
+
+    /// The type of the result, and the width of its rows.
+    fn output(&self) -> (Dtype, usize);
+
+    fn limit(&self) -> Limit;
+
+    /// The plan, and the bytes of workspace that it needs.
+    fn plan(&self, kernel: &Kernel) -> Result<(Self::Plan, usize)>;
+
+    fn enqueue(&self, plan: &Self::Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()>;
+
+    /// The reference's result for these tokens, from what the operands hold now.
+    fn reference(&self, rows: &[usize]) -> Vec<f32>;
+
+    /// Draws new tokens and routing, at the same addresses.
+    fn redraw(&mut self, seed: u64);
+
+    /// The 16-bit tokens or codes.
+    fn tokens(&mut self) -> &mut Guarded;
+
+    fn operands(&self) -> Vec<(&'static str, &Guarded)>;
+
+    /// The reference for every row, or for a sample with the first and last where that would be slow.
+    fn expected(&self) -> Expected {
+        let (tokens, columns) = (self.problem().tokens(), self.output().1);
+        let cheap = self.problem().flops() <= if on_cpu() { 1e9 } else { 2e10 } && tokens * columns <= 1 << 21;
+        let step = if cheap { 1 } else { (tokens / 40) | 1 };
+        let rows: Vec<_> = (0..tokens).filter(|row| row % step == 0 || *row < 2 || tokens - row <= 3).collect();
+        Expected { values: self.reference(&rows), rows, columns, limit: self.limit() }
+    }
+}
+
+/// A kernel that is ready for a case.
+pub struct Planned<C: Case> {
+    subject: String,
+    pub plan: C::Plan,
+    pub workspace_bytes: usize,
+    libtype: Libtype,
+}
+
+impl<C: Case> Display for Planned<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.subject)
+    }
+}
+
+/// The only libtype that may refuse a valid call.
+const CHOOSY: Libtype = Libtype::Cublaslt;
+
+/// Plans a [`spread`] of kernels for each case, all side by side.
+pub fn plan<C: Case>(report: &Report, cases: &[C], most: usize) -> Vec<Vec<Planned<C>>> {
+    plan_chosen(report, cases, |problem| spread(problem, most))
+}
+
+fn plan_chosen<C: Case>(
+    report: &Report,
+    cases: &[C],
+    choose: impl Fn(&Problem) -> Vec<Kernel>,
+) -> Vec<Vec<Planned<C>>> {
+    let (catalog, target) = (device().catalog(), &device().info().target);
+    let mut wanted = Vec::new();
+    for (index, case) in cases.iter().enumerate() {
+        let kernels = choose(&case.problem());
+        for libtype in catalog.libtypes(target).into_iter().filter(|&libtype| libtype != CHOOSY) {
+            let missing = device().available(libtype).is_ok() && kernels.iter().all(|kernel| kernel.libtype != libtype);
+            report.check(case, missing.then(|| format!("{libtype} has no candidate")));
+        }
+        report.check(case, kernels.is_empty().then_some("no libtype is available"));
+        wanted.extend(kernels.into_iter().map(|kernel| (index, kernel)));
+    }
+    let plans = side_by_side(&wanted, |(index, kernel)| {
+        catalog.fits(target, &cases[*index].problem(), kernel).and_then(|()| cases[*index].plan(kernel))
+    });
+    let mut planned: Vec<_> = cases.iter().map(|_| Vec::new()).collect();
+    for ((index, kernel), plan) in wanted.into_iter().zip(plans) {
+        let (subject, libtype) = (format!("{kernel} | {}", cases[index]), kernel.libtype);
+        if libtype == CHOOSY && matches!(plan, Err(Error::Unsupported(_))) {
+            continue;
+        }
+        if let Some((plan, workspace_bytes)) = report.ok(&subject, plan) {
+            let allowed = if matches!(cases[index].problem(), Problem::Gemm(_)) { 64 << 20 } else { 2 << 30 };
+            report.check(&subject, (workspace_bytes > allowed).then(|| format!("needs {workspace_bytes} bytes")));
+            planned[index].push(Planned { subject, plan, workspace_bytes, libtype });
+        }
+    }
+    planned
+}
+
+/// What one call writes, poisoned at first.
+pub struct Outputs {
+    pub out: Guarded,
+    pub workspace: Guarded,
+}
+
+impl<C: Case> Planned<C> {
+    pub fn outputs(&self, case: &C) -> Outputs {
+        let (dtype, columns) = case.output();
+        let out = Guarded::new(case.problem().tokens() * columns * dtype.bytes());
+        Outputs { out, workspace: Guarded::new(self.workspace_bytes) }
+    }
+
+    pub fn enqueue(&self, case: &C, stream: Stream, outputs: &mut Outputs) -> Result<()> {
+        trace(self);
+        case.enqueue(&self.plan, stream, outputs.out.mem_mut(), outputs.workspace.mem_mut())
+    }
+
+    /// Makes one call and waits. `None` if it was refused or failed.
+    pub fn run(&self, report: &Report, case: &C, stream: Stream) -> Option<Outputs> {
+        let mut outputs = self.outputs(case);
+        match self.enqueue(case, stream, &mut outputs).and_then(|()| device().synchronize(stream)) {
+            Err(Error::Unsupported(_)) if self.libtype == CHOOSY => None,
+            result => report.ok(self, result).map(|()| outputs),
+        }
+    }
+
+    /// Checks a finished call's result and guards, and returns whether all is well.
+    pub fn judge(&self, report: &Report, case: &C, expected: &Expected, outputs: &Outputs) -> bool {
+        let (dtype, columns) = case.output();
+        let got = dtype.decode(&outputs.out.rows(&expected.rows, columns * dtype.bytes()));
+        let unsampled = || {
+            let sampled = expected.rows.len() < case.problem().tokens();
+            let count = if sampled { device().lab().count_non_finite(outputs.out.mem(), dtype).unwrap() } else { 0 };
+            (count > 0).then(|| format!("{count} elements are unwritten or not finite"))
+        };
+        let right = report.check(self, expected.miss(&got).or_else(unsampled));
+        right & report.check(self, breach([("out", &outputs.out), ("workspace", &outputs.workspace)]))
+    }
+}
+
+pub fn breach<'a>(buffers: impl IntoIterator<Item = (&'static str, &'a Guarded)>) -> Option<String> {
+    buffers.into_iter().find_map(|(name, buffer)| {
+        buffer.breach().map(|offset| format!("wrote byte {offset} of {name}, which holds {}", buffer.mem().len()))
+    })
+}
+
+/// Runs each case on up to `most` kernels of each libtype, and compares with the reference.
+pub fn check_all<C: Case>(cases: impl IntoIterator<Item = C>, most: usize) {
+    check_chosen(cases, |problem| spread(problem, most));
+}
+
+/// As [`check_all`], on the kernels that `choose` gives.
+pub fn check_chosen<C: Case>(cases: impl IntoIterator<Item = C>, choose: impl Fn(&Problem) -> Vec<Kernel>) {
+    let (report, cases) = (Report::default(), Vec::from_iter(cases));
+    for (case, kernels) in cases.iter().zip(plan_chosen(&report, &cases, choose)) {
+        let expected = case.expected();
+        for kernel in kernels {
+            if let Some(outputs) = kernel.run(&report, case, Stream::DEFAULT) {
+                kernel.judge(&report, case, &expected, &outputs);
+            }
+        }
+        report.check(case, breach(case.operands()));
+    }
+}

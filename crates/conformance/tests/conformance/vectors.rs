@@ -1,0 +1,224 @@
+//! The outputs of AITER's own reference functions. They judge both our reference and the kernels.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use safetensors::SafeTensors;
+use tilehone_core::shuffle::*;
+use tilehone_core::*;
+
+use crate::quantize::quantize;
+use crate::support::gemm::{Gemm, plain, preshuffled, row_major};
+use crate::support::memory::Guarded;
+use crate::support::moe::{A4W4, A8W4, A8W8, A16W4, A16W8, Checkpoint, FP8, Moe, integers, problem};
+use crate::support::product;
+use crate::support::report::{Report, differing_bytes, say};
+use crate::support::run::{Case, check_all};
+
+struct File {
+    name: String,
+    metadata: HashMap<String, String>,
+    tensors: HashMap<String, (Vec<usize>, Vec<u8>)>,
+}
+
+impl File {
+    fn bytes(&self, tensor: &str) -> &[u8] {
+        &self.tensors[tensor].1
+    }
+
+    fn shape(&self, tensor: &str) -> &[usize] {
+        &self.tensors[tensor].0
+    }
+
+    fn floats(&self, tensor: &str) -> Vec<f32> {
+        Dtype::F32.decode(self.bytes(tensor))
+    }
+
+    fn upload(&self, tensor: &str) -> Option<Guarded> {
+        self.tensors.get(tensor).map(|(_, bytes)| Guarded::of(bytes))
+    }
+
+    fn number(&self, key: &str) -> usize {
+        self.metadata[key].parse().unwrap()
+    }
+
+    /// Checks that `got` is within 1e-5 of a stored tensor's largest magnitude.
+    fn check_close(&self, report: &Report, got: &[f32], tensor: &str) {
+        let want = self.floats(tensor);
+        let largest = want.iter().fold(0.0, |largest, want| want.abs().max(largest));
+        let close = |index: usize| (got[index] - want[index]).abs() <= 1e-5 * largest;
+        let miss = (0..want.len())
+            .find(|&index| !close(index))
+            .map(|index| format!("[{index}] got {} want {}", got[index], want[index]));
+        report.check(format_args!("{tensor} of {}", self.name), miss);
+    }
+
+    fn check_bytes(&self, report: &Report, got: &[u8], tensor: &str) {
+        report.check(format_args!("{tensor} of {}", self.name), differing_bytes(got, self.bytes(tensor)));
+    }
+}
+
+/// The files whose names start with `prefix`, less those of formats that we refuse; `None` if the folder is absent.
+fn files(prefix: &str) -> Option<Vec<File>> {
+    let beside = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../../shared");
+    let folder = std::env::var_os("TILEHONE_SHARED").map_or_else(beside, PathBuf::from).join("aiter/vectors");
+    let Ok(entries) = std::fs::read_dir(&folder) else {
+        say(format_args!("skipped: {} is absent; set TILEHONE_SHARED", folder.display()));
+        return None;
+    };
+    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.retain(|name| name.starts_with(prefix) && !name.contains("fnuz") && !name.contains("situv2"));
+    names.sort();
+    let read = |name: String| {
+        let bytes = std::fs::read(folder.join(&name)).unwrap();
+        let metadata = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap();
+        let views = SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter();
+        let tensors = views.map(|(name, view)| (name, (view.shape().to_vec(), view.data().to_vec()))).collect();
+        File { name: name.replace(".safetensors", ""), metadata, tensors }
+    };
+    Some(names.into_iter().map(read).collect())
+}
+
+#[test]
+fn quantisers_match_bit_for_bit() {
+    let Some(files) = files("quant_") else { return };
+    let report = Report::default();
+    for (file, (prefix, dtype)) in
+        files.iter().flat_map(|file| [("bf16", Dtype::Bf16), ("f32", Dtype::F32)].map(|input| (file, input)))
+    {
+        let scheme = match file.metadata["op"].as_str() {
+            "quant_mxfp4" => QuantScheme::Mxfp4,
+            "quant_mxfp8" => QuantScheme::Mxfp8,
+            _ => QuantScheme::Fp8Rows,
+        };
+        let (shape, x) = &file.tensors[&format!("{prefix}.x")];
+        let host = reference::quantize(scheme, &dtype.decode(x), shape[1]);
+        let device = quantize(&report, QuantizeSpec { scheme, dtype, rows: shape[0], columns: shape[1] }, x);
+        for [codes, scales] in [[host.codes, host.scales]].into_iter().chain(device) {
+            file.check_bytes(&report, &codes, &format!("{prefix}.q"));
+            file.check_bytes(&report, &scales, &format!("{prefix}.scale"));
+        }
+    }
+}
+
+#[test]
+fn shuffles_and_their_inverses_match_bit_for_bit() {
+    let Some(file) = files("shuffle").map(|mut files| files.remove(0)) else { return };
+    let (report, experts) = (Report::default(), file.number("experts"));
+    for case in file.tensors.keys().filter_map(|name| name.strip_suffix(".x")) {
+        let (plain, shuffled, gate_up) = (format!("{case}.x"), format!("{case}.y"), case.ends_with("gate_up"));
+        let (x, y, shape) = (file.bytes(&plain), file.bytes(&shuffled), file.shape(&plain));
+        let (rows, width) = (shape[shape.len() - 2], x.len() / shape[..shape.len() - 1].iter().product::<usize>());
+        let tile_rows = if case == "w_32x16" { 32 } else { 16 };
+        let (forth, back) = match (case.starts_with("scale"), case.contains("interleave")) {
+            (false, false) => (shuffle_weight(x, rows, width, tile_rows), unshuffle_weight(y, rows, width, tile_rows)),
+            (false, true) => {
+                (shuffle_weight_a16w4(x, rows, width, gate_up), unshuffle_weight_a16w4(y, rows, width, gate_up))
+            }
+            (true, false) => (shuffle_scale(x, width), unshuffle_scale(y, rows, width)),
+            (true, true) => (
+                shuffle_scale_a16w4(x, rows / experts, width, gate_up),
+                unshuffle_scale_a16w4(y, experts, rows / experts, width, gate_up),
+            ),
+        };
+        file.check_bytes(&report, &forth.unwrap(), &shuffled);
+        file.check_bytes(&report, &back.unwrap(), &plain);
+    }
+}
+
+/// Each call that a file describes, with no stored answer yet.
+fn gemms(file: &File) -> Vec<Gemm> {
+    let [m, n, k] = ["M", "N", "K"].map(|key| file.number(key));
+    let plain = GemmSpec { constant_weights: false, ..row_major(plain(m, n, k)) };
+    let calls = [
+        (plain, "WQ", "x_scale"),
+        (GemmSpec { out: Dtype::F16, ..plain }, "WQ", "x_scale"),
+        (preshuffled(m, n, k), "WQ_shuffled", "x_scale_t"),
+    ];
+    let case = |(spec, w, x_scale)| {
+        let (x, w, w_scale) = (file.upload("XQ")?, file.upload(w)?, file.upload("w_scale")?);
+        Some(Gemm { spec, x, x_scale: file.upload(x_scale), w, w_scale, bias: None, exact: false, answer: None })
+    };
+    calls.into_iter().filter_map(case).collect()
+}
+
+#[test]
+fn the_gemm_reference_matches() {
+    let Some(files) = files("gemm_") else { return };
+    let report = Report::default();
+    for file in &files {
+        gemms(file).iter().for_each(|case| file.check_close(&report, &case.expected().values, "out_f32"));
+    }
+}
+
+#[test]
+fn gemm_kernels_are_within_the_limit() {
+    let Some(files) = files("gemm_") else { return };
+    check_all(
+        files
+            .iter()
+            .flat_map(|file| gemms(file).into_iter().map(|case| Gemm { answer: Some(file.floats("out_f32")), ..case })),
+        3,
+    );
+}
+
+fn moe(file: &File) -> Moe {
+    let schemes = [("fp8", FP8), ("a4w4", A4W4), ("a8w4", A8W4), ("a16w4", A16W4), ("mxfp8", A8W8)];
+    let scheme = schemes.into_iter().find(|(name, _)| *name == file.metadata["scheme"]).unwrap().1;
+    let activations = [Activation::Silu, Activation::Gelu, Activation::Swiglu];
+    let problem = MoeProblem {
+        activation: activations
+            .into_iter()
+            .find(|name| file.metadata["act_type"].ends_with(&format!(".{name:?}")))
+            .unwrap(),
+        doweight_stage1: file.number("doweight_stage1") == 1,
+        ..problem(
+            scheme,
+            file.number("token"),
+            ["model_dim", "inter_dim", "expert", "topk"].map(|key| file.number(key)),
+        )
+    };
+    let upload = |tensor| file.upload(tensor).unwrap();
+    let checkpoint = Checkpoint {
+        shape: problem.expert_shape(),
+        codes: ["w1", "w2"].map(upload),
+        scales: ["w1_scale", "w2_scale"].map(upload),
+        biases: ["bias1", "bias2"].map(|tensor| file.upload(tensor)),
+    };
+    let [x, topk_weight, topk_ids] = ["hidden_states", "topk_weight", "topk_ids"].map(upload);
+    let limit = file.metadata.get("swiglu_limit").map(|limit| limit.parse().unwrap());
+    let case = Moe { x, topk_weight, topk_ids, ..Moe::on(&checkpoint.pack(), problem) }.capped(limit).noted(&file.name);
+    match file.tensors.get("expert_mask") {
+        Some((_, mask)) => case.filtered(ExpertFilter::Mask, &integers(mask)),
+        None => case,
+    }
+}
+
+#[test]
+fn each_stage_of_the_moe_reference_matches() {
+    let Some(files) = files("moe_") else { return };
+    let report = Report::default();
+    for file in &files {
+        let case = moe(file);
+        case.consult(&Vec::from_iter(0..case.spec.problem.token), |layer, x, weights, ids| {
+            file.check_close(&report, &layer.stage1(&product, x, weights, ids).unwrap(), "stage1_f32");
+            file.check_close(
+                &report,
+                &layer.stage2(&product, &file.floats("stage1_f32"), weights, ids).unwrap(),
+                "out_f32",
+            );
+        });
+    }
+}
+
+#[test]
+fn moe_kernels_are_within_the_limits() {
+    let Some(files) = files("moe_") else { return };
+    let quantized = files.iter().map(|file| Moe { answer: Some(file.floats("out_f32")), ..moe(file) });
+    let unquantized = files.iter().filter(|file| file.tensors.contains_key("out_a16")).map(|file| {
+        let mut case = Moe { answer: Some(Dtype::Bf16.decode(file.bytes("out_a16"))), ..moe(file) };
+        case.spec.problem.activations = A16W8.1;
+        case
+    });
+    check_all(quantized.chain(unquantized), 2);
+}
