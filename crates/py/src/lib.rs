@@ -24,7 +24,7 @@ fn main(py: Python<'_>, launcher: Vec<OsString>, arguments: Vec<OsString>) -> u8
 /// Has NVRTC and cuBLASLt looked for among the packages that pip installed in these folders.
 #[pyfunction]
 fn search_beside(folders: Vec<PathBuf>) {
-    let _ = folders;
+    tilehone_cuda::search_beside(&folders);
 }
 
 #[pymodule]

@@ -4,24 +4,24 @@ use std::sync::Arc;
 
 use tilehone_core::{Backend, Catalog};
 
-use crate::{Error, Place, Result, Target};
+use crate::{Place, Result, Target};
 
 /// Opens a back end, with no tables.
 pub fn open_backend(place: Place) -> Result<Arc<dyn Backend>> {
     match place {
         Place::Host => tilehone_cpu::open(),
-        Place::Cuda(_) => Err(Error::Unavailable("this build has no CUDA back end".into())),
+        Place::Cuda(ordinal) => tilehone_cuda::open(ordinal),
     }
 }
 
 /// How many GPUs there are: none without a driver.
 pub fn gpu_count() -> usize {
-    0
+    tilehone_cuda::device_count().unwrap_or(0)
 }
 
 /// Every back end's registry and cost model.
 pub fn catalogs() -> Vec<&'static dyn Catalog> {
-    vec![tilehone_cpu::catalog()]
+    vec![tilehone_cuda::catalog(), tilehone_cpu::catalog()]
 }
 
 /// The catalog whose kernels run on `target`, if it is one of our devices.
