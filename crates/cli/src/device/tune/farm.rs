@@ -69,6 +69,7 @@ fn broker(flags: &Tune, address: &str, program: &[OsString]) -> Result<Command> 
     let own_python = matches!(program, [_, flag, _] if flag == "-m").then(|| program[0].clone());
     let python = std::env::var_os("TILEHONE_PYTHON").or(own_python).unwrap_or_else(|| "python3".into());
     let mut command = Command::new(python);
-    command.args(["-c", RAY_BROKER, address, device]).args(program);
+    let gpus = if address == "local" && device != "cpu" { tilehone::gpu_count() } else { 0 };
+    command.args(["-c", RAY_BROKER, address, device, &gpus.to_string()]).args(program);
     Ok(command)
 }
