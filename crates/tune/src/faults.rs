@@ -16,13 +16,13 @@
 //!
 //! With any `timed` candidate the clock is simulated: real kernels take 1000 microseconds, and times vary by 2%.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tilehone_core::{
     Backend, Buffer, Candidate, Catalog, DeviceInfo, Dtype, Entry, Error, ExpertLayout, ExpertWeights, GemmArgs,
-    GemmPlan, GemmSpec, Kernel, Lab, Libtype, Limits, Matrix, Mem, MemMut, MoeArgs, MoePlan, MoeSpec, Place, Problem,
-    QuantizeArgs, QuantizeSpec, Queue, Race, Random, Result, Role, Stages, Step, Stream, Target,
+    GemmPlan, GemmSpec, Kernel, Lab, Libtype, Limits, MAX_EXPERTS, Matrix, Mem, MemMut, MoeArgs, MoePlan, MoeSpec,
+    Place, Problem, QuantizeArgs, QuantizeSpec, Queue, Race, Random, Result, Role, Stages, Step, Stream, Target,
 };
 
 const MARK: &str = "_faulty_";
@@ -32,6 +32,8 @@ pub type IllegalAccess = fn(Place, Stream) -> Result<()>;
 
 /// Simulated microseconds that calls have taken since this was last read.
 static CLOCK_US: AtomicUsize = AtomicUsize::new(0);
+/// Whether a simulated race is on, whose results nobody reads.
+static RACING: AtomicBool = AtomicBool::new(false);
 
 /// Adds the candidates that `TILEHONE_FAULTS` lists to a back end.
 pub fn inject(inner: Arc<dyn Backend>, illegal_access: IllegalAccess) -> Arc<dyn Backend> {
@@ -166,7 +168,7 @@ impl<P: ?Sized> FaultyPlan<P> {
                 let times = kind.strip_prefix("timed").and_then(|times| times.split_once('x'));
                 let us = times.and_then(|(even, crowded)| if skewed { crowded } else { even }.parse().ok());
                 CLOCK_US.fetch_add(us.ok_or_else(|| Error::Input(format!("no fault `{kind}`")))?, Ordering::Relaxed);
-                real(out)
+                if RACING.load(Ordering::Relaxed) { Ok(()) } else { real(out) }
             }
         }
     }
@@ -193,7 +195,9 @@ impl MoePlan for FaultyPlan<dyn MoePlan> {
     fn run(&self, stream: Stream, args: MoeArgs<'_>, stages: Stages) -> Result<()> {
         let MoeArgs { x, weights, topk_weight, topk_ids, filter, out, workspace } = args;
         let ids = topk_ids.host::<i32>("topk_ids").unwrap_or_default();
-        let skewed = ids.iter().any(|id| ids.iter().filter(|&other| other == id).count() > self.tokens / 2);
+        let mut loads = [0; MAX_EXPERTS];
+        ids.iter().for_each(|&id| loads[id as usize] += 1);
+        let skewed = loads.into_iter().any(|load| load > self.tokens / 2);
         self.call(stream, skewed, out, |out| {
             self.real.run(stream, MoeArgs { x, weights, topk_weight, topk_ids, filter, out, workspace }, stages)
         })
@@ -254,7 +258,10 @@ impl Lab for FaultyBackend {
         let mut rng = fastrand::Rng::with_seed(0);
         let turns = |contestant| {
             CLOCK_US.store(0, Ordering::Relaxed);
-            enqueue(contestant, Stream::DEFAULT)?;
+            RACING.store(true, Ordering::Relaxed);
+            let enqueued = enqueue(contestant, Stream::DEFAULT);
+            RACING.store(false, Ordering::Relaxed);
+            enqueued?;
             let us = CLOCK_US.load(Ordering::Relaxed) as f64;
             Ok((0..race.rounds).map(|_| us * (0.98 + 0.04 * rng.f64())).collect())
         };

@@ -25,8 +25,8 @@ pub fn open(device: DeviceName) -> Result<Arc<dyn Backend>> {
         DeviceName::Cuda(ordinal) => Place::Cuda(ordinal),
     })?;
     #[cfg(feature = "faults")]
-    let backend = tilehone_tune::faults::inject(backend, |place, _stream| match place {
-        Place::Cuda(_) => std::process::abort(),
+    let backend = tilehone_tune::faults::inject(backend, |place, stream| match place {
+        Place::Cuda(ordinal) => tilehone_cuda::make_illegal_access(ordinal, stream),
         Place::Host => std::process::abort(),
     });
     Ok(backend)

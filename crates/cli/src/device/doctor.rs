@@ -36,7 +36,9 @@ impl Doctor {
         };
         say("tilehone", Ok(env!("CARGO_PKG_VERSION").into()));
         say("CPU", backend::open(DeviceName::Cpu).map(|cpu| backend::describe(cpu.info())));
-        //DIAGNOSE
+        for finding in tilehone_cuda::diagnose() {
+            say(finding.subject, finding.outcome);
+        }
 
         let device = backend::choose(self.device.device);
         let backend = backend::open(device);

@@ -4,3 +4,4 @@ mod coverage;
 mod frame;
 mod shapes;
 mod support;
+mod tuner;

@@ -3,7 +3,7 @@
 //! Each candidate runs once alone, so that a fault has an owner. A short race then drops the slow. The best few and the
 //! default are checked against the reference, and those that pass meet in a longer race.
 
-use tilehone_core::{Backend, Candidate, Error, Kernel, Place, Problem, Result};
+use tilehone_core::{Backend, Candidate, Error, Kernel, Place, Problem, Result, Stream};
 
 use super::{Activity, Attempt, Watch, next_tier};
 use crate::plan::in_parallel;
@@ -162,7 +162,8 @@ impl<'a> Contest<'a> {
             let entrant = &mut self.entrants[index];
             match ran {
                 Ok(plan) => (entrant.plan, entrant.trial.status) = (Some(plan), Status::Lost),
-                Err(error @ Error::Device(_)) => return Err(error),
+                // A launch that was only refused leaves the device usable, and needs no new worker.
+                Err(error @ Error::Device(_)) if backend.synchronize(Stream::DEFAULT).is_err() => return Err(error),
                 Err(error) => entrant.fail(Status::of(&error), error.to_string()),
             }
         }

@@ -105,7 +105,9 @@ impl Tune {
         if self.input.is_empty() {
             return Err(Error::Input("tune needs -i, a shape list or a folder of them".into()));
         }
-        let mut listed = shapes::read_problems(&self.input, self.preshuffle)?;
+        let name = self.output.as_deref().filter(|output| !output.is_dir()).and_then(Path::file_name);
+        let names_preshuffled = name.is_some_and(|name| name.to_string_lossy().contains("bpreshuffle"));
+        let mut listed = shapes::read_problems(&self.input, self.preshuffle || names_preshuffled)?;
         if self.last {
             listed.drain(..listed.len().saturating_sub(1));
         }
