@@ -182,7 +182,7 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
   const u64 out_policy = l2_policy(args.stream_out);
   float total[PASSES][ACC], scratch[1 + OVERLAP][ACC];
   ScaleRing ring;
-  int2 origin;
+  int2 origin = {};
   u32 out_buffer = 0;
   bool unstored = false;  // `total` holds a finished tile
   if (GENERAL) wait_for_previous_grid();

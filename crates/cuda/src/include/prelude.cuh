@@ -19,9 +19,18 @@ INLINE T* shared_at(u32 offset) {
   return reinterpret_cast<T*>(shared + offset);
 }
 
+template <class T>
+INLINE T* shared_address(u32 address) {
+  return static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 INLINE u32 lane_id() { return threadIdx.x % 32; }
-// The shuffle tells ptxas that the value is the same across the warp, which keeps descriptors in uniform registers.
-INLINE u32 warp_id() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0); }
+// The shuffle tells ptxas that a value is the same across the warp, and stops it from being worked out again in a loop.
+// Descriptors stay in uniform registers only if every branch around them depends on such values alone.
+INLINE u32 uniform(u32 value) { return __shfl_sync(ALL_LANES, value, 0); }
+INLINE u32 warp_id() { return uniform(threadIdx.x / 32); }
+// The same cure for a value that differs between lanes.
+INLINE u32 held(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 
 // Programmatic dependent launch. Every kernel waits before it ends, so waiting for one grid waits for all before it.
 INLINE void wait_for_previous_grid() {

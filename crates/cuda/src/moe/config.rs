@@ -93,6 +93,7 @@ impl Config {
             .define("STAGE", self.stage)
             .define("TOKENS", self.tokens)
             .define("GELU", self.stage == 1 && problem.activation == Activation::Gelu)
+            .define("DOWEIGHT", self.stage == 1 && problem.doweight_stage1)
             .define("SHARED_BYTES", self.shared_bytes(scheme, self.stages(scheme)))
     }
 }

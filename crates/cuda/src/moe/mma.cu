@@ -10,6 +10,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
   const u32 warp = warp_id(), g = lane_id() / 4, q = lane_id() % 4;
   wait_for_previous_grid();
   admit_next_grid();
+  const Share share(warp);
   Finisher<0> finisher;
   Schedule schedule(args);
   for (Item item; schedule.next(item);) {
@@ -21,13 +22,13 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
     }
     Totals total = {};
     Codes codes[2];
-    UNROLL for (int pass = 0; pass < 2; pass++) codes[pass].load(args.panels + first * PANEL_BYTES, warp, pass);
+    UNROLL for (int pass = 0; pass < 2; pass++) codes[pass].load(args.panels + first * PANEL_BYTES, share, pass);
     ROLLED for (u32 block = 0; block < item.blocks; block++) {
       u32 a[2][8][4];
       float of_weights[2];
       UNROLL for (int pass = 0; pass < 2; pass++) {
         UNROLL for (int step = 0; step < 8; step++) codes[pass].wide(MMA_TYPE, a[pass][step], step);
-        if (block + 1 < item.blocks) codes[pass].load(args.panels + (first + block + 1) * PANEL_BYTES, warp, pass);
+        if (block + 1 < item.blocks) codes[pass].load(args.panels + (first + block + 1) * PANEL_BYTES, share, pass);
         if (FORMAT == FP8) of_weights[pass] = args.factors[(first + block) * 4 + (STAGE == 1 ? pass : warp / 4)];
       }
       UNROLL for (int j = 0; j < TOKENS / 8; j++) {
@@ -47,6 +48,6 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
       }
     }
     const float4* factors = reinterpret_cast<const float4*>(args.factors) + slab * 64;
-    finisher.finish(args, item, total, FORMAT == FP8 ? make_float4(1, 1, 1, 1) : factors[threadIdx.x / 4]);
+    finisher.finish(args, item, warp, total, FORMAT == FP8 ? make_float4(1, 1, 1, 1) : factors[threadIdx.x / 4]);
   }
 }

@@ -38,24 +38,33 @@ struct Row {
   INLINE u32 scales_at() const { return CODE_BYTES + index() * (HAS_GROUP_SCALES ? 4 : 2); }
 };
 
+// Where a lane finds its share of any panel: its first chunk and scales of row (0, 0), from which the rest follow.
+struct Share {
+  u32 codes_at, scales_at, nibble;
+
+  INLINE explicit Share(u32 warp) {
+    const Row row{warp, lane_id() / 4, 0, 0};
+    const u32 q = lane_id() % 4;
+    codes_at = held(row.chunk_at(FORMAT == MXFP4 ? q : 2 * q));
+    scales_at = held(row.scales_at() + (HAS_GROUP_SCALES ? q : 0)), nibble = held(4 * q);
+  }
+};
+
 // A lane's 32 weights from each of the two rows of a pass.
 struct Codes {
   u32 words[2][FORMAT == MXFP4 ? 4 : 8];
   u32 scales[2];
 
-  INLINE void load(const u8* panel, u32 warp, u32 pass) {
-    const u32 g = lane_id() / 4, q = lane_id() % 4;
+  INLINE void load(const u8* panel, const Share& share, u32 pass) {
+    const u8* first_scale = panel + share.scales_at + (Row{0, 0, pass, 0}.scales_at() - CODE_BYTES);
     UNROLL for (u32 h = 0; h < 2; h++) {
-      const Row row{warp, g, pass, h};
-      if constexpr (FORMAT == MXFP4) {
-        spread(words[h], *reinterpret_cast<const uint4*>(panel + row.chunk_at(q)));
-      } else {
-        UNROLL for (int i = 0; i < 2; i++) spread(words[h] + 4 * i, *reinterpret_cast<const uint4*>(panel + row.chunk_at(2 * q + i)));
-      }
-      if (HAS_GROUP_SCALES) scales[h] = panel[row.scales_at() + q];
+      const u8* row = panel + Row{0, 0, pass, h}.chunk_at(0);
+      spread(words[h], *reinterpret_cast<const uint4*>(row + share.codes_at));
+      if constexpr (FORMAT != MXFP4) spread(words[h] + 4, *reinterpret_cast<const uint4*>(row + (share.codes_at ^ 16)));
+      if (HAS_GROUP_SCALES) scales[h] = first_scale[4 * h];
     }
     if (FORMAT == MXFP4 && FOLDED) {
-      const u32 both = *reinterpret_cast<const u32*>(panel + Row{warp, g, pass, 0}.scales_at()) >> 4 * q;
+      const u32 both = *reinterpret_cast<const u32*>(first_scale) >> share.nibble;
       scales[0] = both & 15, scales[1] = both >> 16 & 15;
     }
   }
@@ -64,7 +73,9 @@ struct Codes {
   INLINE u32 e4m3(int h, int j) const {
     if constexpr (FORMAT != MXFP4) return words[h][j];
     // A table of {0, 0.5, 1, 1.5, 2, 3, 4, 6} * 2^(binades - 5): a binade adds 8 to a code, and zero stays zero.
-    const u32 binades = FOLDED ? scales[h] : 5, word = words[h][j / 2], magnitudes = word & 0x77777777;
+    const u32 binades = FOLDED ? scales[h] : 5, word = words[h][j / 2];
+    u32 magnitudes;  // in PTX, or the compiler masks each half apart
+    asm("and.b32 %0, %1, 0x77777777;" : "=r"(magnitudes) : "r"(word));
     const u32 low = 0x14100800 + binades * 0x08080800, high = 0x24201c18 + binades * 0x08080808;
     return permute(low, high, j % 2 ? magnitudes >> 16 : magnitudes) | ((j % 2 ? word << 4 : word) & 0x80808080);
   }

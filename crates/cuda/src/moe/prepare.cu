@@ -26,7 +26,7 @@ struct Args {
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
-constexpr u32 THREADS = 256, WARPS = THREADS / 32;
+constexpr u32 THREADS = 256, WARPS = THREADS / 32, NO_EXPERT = ~0u;
 
 // The sum of `value` over the threads before this one.
 INLINE u64 sum_before(u64 value) {
@@ -49,7 +49,7 @@ INLINE void read_filter(const Args& args, int* local) {
   for (u32 id = first; id < end; id++) present += (local[id] = args.filter[id]) != 0;
   if (args.filter_kind == MAP) return;
   u32 index = sum_before(present);
-  for (u32 id = first; id < end; id++) local[id] = local[id] ? index++ : -1;
+  for (u32 id = first; id < end; id++) local[id] = local[id] ? index++ : NO_EXPERT;
 }
 
 // Gives each expert its rows and tiles, and turns each warp's count into the next row that it may fill.
@@ -92,8 +92,8 @@ INLINE void sort(const Args& args) {
   for (u32 i = threadIdx.x; i < (WARPS + 2) * experts; i += THREADS) counts[i] = 0;
   wait_for_previous_grid();
 
-  auto id_of = [&](u32 slot, u32 end) -> u32 { return slot < end ? args.ids[slot] : -1; };
-  auto expert_of = [&](u32 id) -> u32 { return args.filter_kind == NO_FILTER ? id : id < args.filter_len ? local[id] : -1; };
+  auto id_of = [&](u32 slot, u32 end) -> u32 { return slot < end ? args.ids[slot] : NO_EXPERT; };
+  auto expert_of = [&](u32 id) -> u32 { return args.filter_kind == NO_FILTER ? id : id < args.filter_len ? local[id] : NO_EXPERT; };
   auto count = [&](u32 part, u32 from, u32 end, u32 stride) {
     for (; from < end; from += 8 * stride) {
       u32 ids[8];
@@ -116,7 +116,7 @@ INLINE void sort(const Args& args) {
   for (u32 slot = own + lane; slot - lane < own_end; slot += 32) {
     const u32 expert = min(expert_of(id), experts), alike = __match_any_sync(ALL_LANES, expert), rank = __popc(alike << 1 << (31 - lane));
     id = id_of(slot + 32, own_end);
-    const int row = expert < experts ? next_row[expert] + rank : -1;
+    const int row = expert < experts ? int(next_row[expert] + rank) : -1;
     __syncwarp();
     if (row >= 0 && rank == 0) next_row[expert] += __popc(alike);
     __syncwarp();

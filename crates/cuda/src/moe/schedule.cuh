@@ -16,7 +16,7 @@ struct Args {
   const u32* tile_count;
   const Tile* tiles;
   const u32* token_of_row;
-  const float* weight_of_row;  // null unless routing weights apply before the activation
+  const float* weight_of_row;  // set only if routing weights apply before the activation
   u8* out;                     // per sorted row: `row_tiles` blocks of the intermediate, or 256 times as many 16-bit results
   float* out_scales;
   float4* partials;

@@ -59,7 +59,7 @@ INLINE void gather_tokens(const Args& args, u32 half) {
   wait_for_previous_grid();
   admit_next_grid();
   for (; more; more = schedule.next(item)) {
-    const u32 rows = item.tile.rows;
+    const u32 rows = uniform(item.tile.rows);
     u32 runs[HELD];
     UNROLL for (int j = 0; j < HELD; j++) {
       const u32 row = item.tile.first_row + min(64 * j + held_row, rows - 1);
@@ -67,11 +67,13 @@ INLINE void gather_tokens(const Args& args, u32 half) {
     }
     ROLLED for (u32 left = item.blocks; left > 0; left--, ring.next(STAGES)) {
       barrier_wait(base + EMPTY_AT + 8 * ring.stage, ring.phase ^ 1);
-      UNROLL for (int i = 0; i < TOKENS / 8; i++) {
-        if (i % 4 == 0 && 8 * i >= rows) break;
-        const u8* from = args.tokens + lane % 8 * 16 + u64(__shfl_sync(ALL_LANES, runs[i / 8], 4 * i + lane / 8)) * BLOCK_BYTES;
-        UNROLL for (int part = 0; part < BLOCK_BYTES / 128; part++)
-          copy_16_bytes_if(to_first + ring.stage * TOKEN_BYTES + (part * TOKENS + 8 * i) * 128, from + part * 128, 8 * i + row_in_8 < rows);
+      ROLLED for (u32 first = 0; first < rows; first += ROUND) {
+        const u32 of_round = first < 64 ? runs[0] : runs[HELD - 1], to = to_first + ring.stage * TOKEN_BYTES + first * 128;
+        UNROLL for (int i = 0; i < ROUND / 8; i++) {
+          const u32 run = __shfl_sync(ALL_LANES, of_round, first / 2 + 4 * i + lane / 8);
+          UNROLL for (int part = 0; part < BLOCK_BYTES / 128; part++)
+            copy_16_bytes_if(to + (part * TOKENS + 8 * i) * 128, args.tokens + (run * BLOCK_BYTES + lane % 8 * 16) + part * 128, first + 8 * i + row_in_8 < rows);
+        }
       }
       UNROLL for (int j = 0; j < HELD; j++) {
         if (!WIDE && 64 * j + held_row < rows) copy_f32(scale_first + ring.stage * SCALE_BYTES + 256 * j, args.token_scales + runs[j]);
@@ -93,16 +95,22 @@ INLINE void relay_tokens(const Args& args) {
   }
 }
 
+// What a math thread keeps of its place, so that the loop works none of it out again.
+struct Seat {
+  u32 warp, base = uniform(shared_base()), scales_at = held(SCALES_AT + lane_id() % 4 * 16);
+  Share share{warp};
+};
+
 // The MMAs of one pass over one stage, WIDTH tokens wide. 8-bit ones start from zero, and 16-bit ones add to `d`.
 template <int WIDTH>
-INLINE void issue(float* d, u32 warp, u32 stage, int pass) {
-  const u32 first = descriptor_address(shared_base()), tokens = first + (TOKENS_AT + stage * TOKEN_BYTES) / 16;
+INLINE void issue(float* d, const Seat& seat, u32 stage, int pass) {
+  const u32 warp = seat.warp, first = seat.base / 16, tokens = first + (TOKENS_AT + stage * TOKEN_BYTES) / 16;
   const u32 panel = PANELS_AT + stage * PANEL_BYTES;
   constexpr int STEPS = WIDE ? 8 : 4;
   u32 fragments[STEPS][4];
   if (DECODES) {
     Codes codes;
-    codes.load(shared_at<u8>(panel), warp, pass);
+    codes.load(shared_address<u8>(seat.base + panel), seat.share, pass);
     UNROLL for (int step = 0; step < STEPS; step++) WIDE ? codes.wide(MMA_TYPE, fragments[step], step) : codes.narrow(fragments[step], step);
   }
   if (TURNS) named_sync(TURN_BARRIER + warp / 4, MATH_THREADS);
@@ -121,21 +129,21 @@ INLINE void issue(float* d, u32 warp, u32 stage, int pass) {
 
 // FP8 MMAs accumulate in fewer bits than f32, so each block is multiplied apart and then added, with its scales.
 template <int WIDTH>
-INLINE void multiply_narrow(Totals& total, u32 warp, u32 stage) {
+INLINE void multiply_narrow(Totals& total, const Seat& seat, u32 stage) {
   // Where registers allow, the second pass runs while the first is added, and scales are fetched under the MMAs.
   constexpr bool OVERLAP = !TURNS && WIDTH <= (DECODES ? 64 : 80), EARLY_SCALES = WIDTH <= (DECODES ? 96 : 112);
   constexpr int QUADS = (WIDTH + 15) / 16;
-  const u32 scales_at = SCALES_AT + stage * SCALE_BYTES;
+  const u32 scales_at = seat.base + stage * SCALE_BYTES;
   float scratch[1 + OVERLAP][WIDTH / 2], scales[4 * QUADS];
   auto load_scales = [&](int quad) {
-    const float4 four = shared_at<float4>(scales_at)[4 * quad + lane_id() % 4];
+    const float4 four = shared_address<float4>(scales_at + seat.scales_at)[4 * quad];
     scales[4 * quad] = four.x, scales[4 * quad + 1] = four.y, scales[4 * quad + 2] = four.z, scales[4 * quad + 3] = four.w;
   };
   UNROLL for (int pass = 0; pass < 2; pass++) {
     float* part = scratch[pass & OVERLAP];
-    if (!OVERLAP || pass == 0) issue<WIDTH>(part, warp, stage, pass);
-    if (OVERLAP && pass == 0) issue<WIDTH>(scratch[OVERLAP], warp, stage, 1);
-    const float of_weights = FORMAT == FP8 ? shared_at<float>(scales_at + WEIGHT_SCALES_AT)[STAGE == 1 ? pass : warp / 4] : 1.f;
+    if (!OVERLAP || pass == 0) issue<WIDTH>(part, seat, stage, pass);
+    if (OVERLAP && pass == 0) issue<WIDTH>(scratch[OVERLAP], seat, stage, 1);
+    const float of_weights = FORMAT == FP8 ? shared_address<float>(scales_at + SCALES_AT + WEIGHT_SCALES_AT)[STAGE == 1 ? pass : seat.warp / 4] : 1.f;
     const int early = EARLY_SCALES ? QUADS : DECODES ? 1 : 4;
     if (pass == 0 || !EARLY_SCALES) UNROLL for (int quad = 0; quad < early; quad++) load_scales(quad);
     wgmma_wait(OVERLAP && pass == 0);
@@ -148,41 +156,45 @@ INLINE void multiply_narrow(Totals& total, u32 warp, u32 stage) {
 
 // Runs an item at the narrowest width from WIDTH up that holds its rows.
 template <int WIDTH>
-INLINE void multiply_item(Totals& total, u32 warp, Ring& ring, u32 rows, u32 blocks) {
+INLINE void multiply_item(Totals& total, const Seat& seat, Ring& ring, u32 rows, u32 blocks) {
   if constexpr (WIDTH < TOKENS) {
-    if (rows > WIDTH) return multiply_item<WIDTH + (BIG ? 16 : 8)>(total, warp, ring, rows, blocks);
+    if (rows > WIDTH) return multiply_item<WIDTH + (BIG ? 16 : 8)>(total, seat, ring, rows, blocks);
   }
-  const u32 base = shared_base();
+  const u32 base = seat.base;
   UNROLL for (int i = 0; i < WIDTH / 2; i++) total[0][i] = total[1][i] = 0;
+  __builtin_assume(blocks > 0);
 #pragma unroll(K_UNROLL)
   for (u32 block = 0; block < blocks; block++) {
     barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase);
     if constexpr (WIDE) {
       pin<WIDTH / 2>(total[1]);
-      issue<WIDTH>(total[0], warp, ring.stage, 0), issue<WIDTH>(total[1], warp, ring.stage, 1);
+      issue<WIDTH>(total[0], seat, ring.stage, 0), issue<WIDTH>(total[1], seat, ring.stage, 1);
       wgmma_wait(0);
       pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
     } else {
-      multiply_narrow<WIDTH>(total, warp, ring.stage);
+      multiply_narrow<WIDTH>(total, seat, ring.stage);
     }
-    barrier_arrive_if(base + EMPTY_AT + 8 * ring.stage, lane_id() == 0);
+    barrier_arrive_if(base + EMPTY_AT + 8 * ring.stage, elect_one());
     ring.next(STAGES);
   }
+  // Left unset, these would stay live from one item to the next, and the widest loop would spill.
+  UNROLL for (int i = WIDTH / 2; i < ACC; i++) total[0][i] = total[1][i] = 0;
 }
 
 INLINE void multiply(const Args& args, u32 warp) {
+  const Seat seat{warp};
   Finisher<FINISH_AT> finisher;
   Ring ring, slots;
-  u32 left = __shfl_sync(ALL_LANES, Schedule(args).item_count(), 0);
+  u32 left = uniform(Schedule(args).item_count());
   if (STAGE == 2) wait_for_previous_grid();
   if (TURNS && warp >= 4) named_arrive(TURN_BARRIER, MATH_THREADS);
   for (; left > 0; left--, slots.next(SLOTS)) {
-    barrier_wait(shared_base() + FULL_AT + 8 * ring.stage, ring.phase);
+    barrier_wait(seat.base + FULL_AT + 8 * ring.stage, ring.phase);
     const Item& item = shared_at<Item>(ITEMS_AT)[slots.stage];
     Totals total;
-    multiply_item<!BIG ? 8 : TOKENS <= 64 ? 16 : 32>(total, warp, ring, __shfl_sync(ALL_LANES, item.tile.rows, 0), __shfl_sync(ALL_LANES, item.blocks, 0));
+    multiply_item<!BIG ? 8 : TOKENS <= 64 ? 16 : 32>(total, seat, ring, uniform(item.tile.rows), uniform(item.blocks));
     const float4* factors = shared_at<float4>(FACTORS_AT + slots.stage * FACTOR_BYTES);
-    finisher.finish(args, Item(item), total, FORMAT == FP8 ? make_float4(1, 1, 1, 1) : factors[threadIdx.x / 4]);
+    finisher.finish(args, item, warp, total, FORMAT == FP8 ? make_float4(1, 1, 1, 1) : factors[threadIdx.x / 4]);
   }
   if (TURNS && warp < 4) named_sync(TURN_BARRIER, MATH_THREADS);
 }
