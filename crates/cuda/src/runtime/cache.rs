@@ -4,7 +4,7 @@
 //! so any number of processes may share a cache. A damaged entry counts as absent, and a cache that cannot be written
 //! only costs compiling again.
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -37,6 +37,14 @@ impl Cache {
         let folder = self.folder.join(key);
         let paths = compiler.map_or_else(|| starting_with(&folder, ""), |build| vec![entry(&folder, build)]);
         paths.iter().rev().find_map(|path| decode(&fs::read(path).ok()?))
+    }
+
+    /// Waits while another process compiles this kernel, and holds others off until the result is dropped.
+    /// It only saves work, so where folders cannot be locked it does nothing.
+    pub fn claim(&self, key: &str) -> Option<File> {
+        let folder = self.folder.join(key);
+        fs::create_dir_all(&folder).ok()?;
+        File::open(folder).ok().filter(|folder| folder.lock().is_ok())
     }
 
     pub fn write(&self, key: &str, compiler: &str, binary: &Binary) -> io::Result<()> {

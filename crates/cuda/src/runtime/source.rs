@@ -99,11 +99,16 @@ impl Source {
     fn obtain(&self, arch: Arch, cache: Option<&Cache>) -> Result<(Binary, Option<Result<()>>)> {
         let (options, compiler) = (self.options(arch), nvrtc::get());
         let (key, build) = (self.key(&options), compiler.as_ref().ok().map(|nvrtc| nvrtc.build.as_str()));
-        if let Some(binary) = cache.and_then(|cache| cache.read(&key, build)) {
+        let cached = || cache.and_then(|cache| cache.read(&key, build));
+        if let Some(binary) = cached() {
             return Ok((binary, None));
         }
         let compiler = compiler
             .map_err(|error| Error::Unavailable(format!("{} is not in the kernel cache, and {error}", self.name)))?;
+        let _claim = cache.and_then(|cache| cache.claim(&key));
+        if let Some(binary) = cached() {
+            return Ok((binary, None));
+        }
         let binary = compiler.compile(self.name, self.text, &HEADERS, &options)?;
         for complaint in binary.complaints() {
             tracing::debug!("{} may be slow with NVRTC {}: {complaint}", self.name, compiler.version);

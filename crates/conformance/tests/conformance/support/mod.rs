@@ -16,6 +16,7 @@ pub fn device() -> &'static dyn Backend {
     static DEVICE: LazyLock<Arc<dyn Backend>> = LazyLock::new(|| {
         let opened = match setting("TILEHONE_TEST_DEVICE").as_str() {
             "" | "cpu" => tilehone_cpu::open(),
+            "cuda" => tilehone_cuda::open(0),
             other => panic!("TILEHONE_TEST_DEVICE is `{other}`, but must be cpu or cuda"),
         };
         opened.unwrap_or_else(|error| panic!("{error}"))
