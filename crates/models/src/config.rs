@@ -2,11 +2,13 @@
 
 use std::fmt::Display;
 
+use regex_lite::{Captures, Regex};
 use serde_json::{Map, Value};
 use tilehone_core::{Error, Result};
 
 /// The largest size in a config. Products of two, with small factors, cannot overflow.
 pub(crate) const MAX_SIZE: usize = 1 << 24;
+const MAX_BYTES: usize = 16 << 20;
 
 /// A model's `config.json`.
 #[derive(Debug, Clone)]
@@ -21,9 +23,14 @@ impl Config {
     /// Reads the text of a config.
     ///
     /// # Errors
-    /// If it is not a JSON object.
+    /// If it is not a JSON object, or is over 16 MB.
     pub fn parse(text: &str) -> Result<Self> {
-        let value = serde_json::from_str(text).map_err(|error| Error::Input(format!("not valid JSON: {error}")))?;
+        if text.len() > MAX_BYTES {
+            return Err(Error::Input(format!("the config is over the limit of {} MB", MAX_BYTES >> 20)));
+        }
+        let value = serde_json::from_str(text)
+            .or_else(|_| serde_json::from_str(&without_non_finite_numbers(text)))
+            .map_err(|error| Error::Input(format!("not valid JSON: {error}")))?;
         let Value::Object(mut root) = value else {
             return Err(Error::Input("a model's config must be a JSON object".into()));
         };
@@ -96,4 +103,14 @@ impl Config {
 pub(crate) fn whole(value: &Value) -> Option<usize> {
     let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
     (number.fract() == 0.0 && (0.0..=MAX_SIZE as f64).contains(&number)).then_some(number as usize)
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks. They become -1, which no size takes, padded to keep columns.
+fn without_non_finite_numbers(text: &str) -> String {
+    let string_or_word = Regex::new(r#""(?:[^"\\]|\\.)*"?|(NaN|-?Infinity)"#).expect("the pattern is valid");
+    let replace = |found: &Captures<'_>| match found.get(1) {
+        Some(word) => format!("{:1$}", -1, word.len()),
+        None => found[0].to_owned(),
+    };
+    string_or_word.replace_all(text, replace).into_owned()
 }

@@ -50,6 +50,10 @@ const OPENINGS: [(&str, Parser); 5] = [
 ///
 /// A message that begins as a lookup does but cannot be read, because it is cut short for instance, gives an error.
 pub fn parse_log_line(line: &str) -> Vec<Result<Sighting>> {
+    // Lines copied from a web page come with no-break spaces.
+    if line.contains('\u{a0}') {
+        return parse_log_line(&line.replace('\u{a0}', " "));
+    }
     let mut starts: Vec<(usize, Parser)> = OPENINGS
         .iter()
         .filter(|(opening, _)| line.contains(opening))

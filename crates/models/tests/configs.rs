@@ -162,6 +162,16 @@ fn sizes_may_be_floats_or_text() {
 }
 
 #[test]
+fn pythons_non_finite_numbers_are_read_past_but_are_no_sizes() {
+    let read = |fields: &str| {
+        let text = dense().to_string().replacen('{', &format!("{{{fields},"), 1);
+        Config::parse(&text).and_then(|config| config.layers(&tp(1))).map_err(|error| error.to_string())
+    };
+    assert_eq!(read(r#""limits": [NaN, -Infinity, Infinity], "note": "\"NaN""#), layers(&dense(), tp(1)));
+    assert!(read(r#""head_dim": NaN"#).unwrap_err().contains("`head_dim`"));
+}
+
+#[test]
 fn token_counts_are_the_powers_of_two_that_cover_the_maximum() {
     let mut layer = layers(&dense(), tp(1)).unwrap().layers.remove(0);
     let counts =

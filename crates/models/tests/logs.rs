@@ -91,6 +91,13 @@ fn every_form_is_read_behind_any_prefix() {
 }
 
 #[test]
+fn no_break_spaces_read_as_spaces() {
+    for (line, wanted) in examples() {
+        assert_eq!(read(&line.replace(' ', "\u{a0}")), [wanted], "{line}");
+    }
+}
+
+#[test]
 fn messages_that_share_a_line_are_all_read() {
     let (lines, wanted): (Vec<_>, Vec<_>) = examples().into_iter().unzip();
     assert_eq!(read(&lines.join("[aiter] ")), wanted);
