@@ -1,0 +1,45 @@
+"""The modules that stand in for a model's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+import tilehone
+
+
+class Linear(nn.Module):
+    """A linear layer whose weight is packed in FP8 blocks."""
+
+    bias: torch.Tensor | None
+
+    def __init__(self, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> None:
+        super().__init__()
+        self.out_features, self.in_features = codes.shape
+        self.packed = tilehone.pack_linear(codes, scales)
+        self.register_buffer("bias", bias)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return tilehone.linear(x, self.packed, bias=self.bias)
+
+    def extra_repr(self) -> str:
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+
+
+class Experts(nn.Module):
+    """A layer's routed experts, packed, and called as transformers calls its own. `options` go to `tilehone.moe`."""
+
+    def __init__(self, packed: tilehone.PackedExperts, **options: Any) -> None:
+        super().__init__()
+        self.packed = packed
+        self.options = options
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        return tilehone.moe(hidden_states, self.packed, top_k_weights, top_k_index.int(), **self.options)
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.options.items())
