@@ -6,7 +6,6 @@ the rest of the model. This serves models whose layers all use plain causal atte
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -67,7 +66,9 @@ def generate(
     model: PreTrainedModel, prompts: list[list[int]], max_new_tokens: int, is_done: Callable[[list[int]], bool]
 ) -> Iterator[tuple[int, list[int]]]:
     """Yields the index and the new tokens of each prompt as it finishes. The prompts share at least one token."""
-    shared = len(os.path.commonprefix([prompt[:-1] for prompt in prompts]))
+    shared = min(map(len, prompts)) - 1
+    while any(prompt[:shared] != prompts[0][:shared] for prompt in prompts):
+        shared -= 1
     attention = _Attention(len(prompts), max(map(len, prompts)) - shared + max_new_tokens)
 
     def next_tokens(tokens: list[list[int]], starts: list[int], first_row: int = 0) -> list[int]:

@@ -126,7 +126,7 @@ class Model:
         self.down = linear(hidden, c.intermediate_size // TP)
         self.w1 = Weight(device, c.n_routed_experts + 1, 2 * c.moe_intermediate_size // TP, hidden)
         self.w2 = Weight(device, c.n_routed_experts + 1, hidden, c.moe_intermediate_size // TP)
-        self.embedding = torch.randn(VOCABULARY, hidden, device=device).bfloat16() / 4
+        self.embedding = torch.randn(VOCABULARY, hidden, device=device).bfloat16()
         self.head = torch.randn(hidden, VOCABULARY, device=device) / hidden**0.5
         # Routing goes by token, so that no rounding can send the reference to other experts.
         scores, ids = torch.rand(VOCABULARY, c.n_routed_experts, device=device).topk(c.num_experts_per_tok)
@@ -225,7 +225,8 @@ def test_prefill_and_captured_decode_run_tuned_and_match_the_reference(device, c
     stats = tilehone.stats()
     wanted = model.logits(Dequantised(model), tokens, positions, model.new_cache())
     errors = (torch.cat(found, 1) - wanted).norm(dim=-1) / wanted.norm(dim=-1)
-    print(f"lookups {stats}; worst row error: prefill {errors[:, :PROMPT].max():.4f}, decode {errors[:, PROMPT:].max():.4f}")
+    print(f"lookups: {stats}")
+    print(f"worst row error: prefill {errors[:, :PROMPT].max():.4f}, decode {errors[:, PROMPT:].max():.4f}")
     passes = 3 if device == "cuda" else 1 + STEPS  # A replay makes no call.
     assert stats["exact"] + stats["padded"] == sum(stats.values()) == passes * CALLS_PER_PASS
     assert errors.max() < LIMIT

@@ -101,7 +101,9 @@ def write_gpt_oss(folder):
             experts, columns, rows = tensors.pop(name).shape
             least = 123 if "gate_up" in name else 118  # Many pre-activations pass the cap of 7.
             tensors[f"{name}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
-            tensors[f"{name}_scales"] = torch.randint(least, least + 3, (experts, rows, columns // 32), dtype=torch.uint8)
+            tensors[f"{name}_scales"] = torch.randint(
+                least, least + 3, (experts, rows, columns // 32), dtype=torch.uint8
+            )
 
     new_model("gpt_oss").save_pretrained(folder)
     wide = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
@@ -221,7 +223,10 @@ def test_deepseek_v4_fp4_modules_match_transformers_dequantised_ones(tmp_path):
     model = load(write_deepseek_v4(tmp_path), device="cpu")
     report = model.tilehone_report
     assert "mxfp4, as stored" in report.taken["model.layers.0.mlp.experts"]
-    reference, batched = dequantised(tmp_path, FineGrainedFP8Config(dequantize=True)), "model.layers.0.self_attn.o_a_proj"
+    reference, batched = (
+        dequantised(tmp_path, FineGrainedFP8Config(dequantize=True)),
+        "model.layers.0.self_attn.o_a_proj",
+    )
     assert "dequantised" in report.left[batched]
     assert torch.equal(model.get_submodule(batched).weight, reference.get_submodule(batched).weight)
     assert_runs_and_matches(model, reference, {part: WITH_8_BITS[part] for part in ("linear", "experts")})

@@ -1,7 +1,7 @@
 """Runs a transformers model's linear layers and experts on tilehone.
 
-    model = tilehone.transformers.load("Qwen/Qwen3-30B-A3B-FP8")
-    print(model.tilehone_report)
+model = tilehone.transformers.load("Qwen/Qwen3-30B-A3B-FP8")
+print(model.tilehone_report)
 """
 
 from ._convert import convert

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
 
 import tilehone
 
+from .._moe import Weights
 from . import _gate, _weights
 from ._modules import Experts, Linear
 from ._report import Report
@@ -21,7 +22,7 @@ _ACTIVATIONS = {"fp8": ("fp8",), "mxfp4": ("mxfp8", "mxfp4", "bf16"), "mxfp8": (
 _ROLES = {
     r"(^|\.)(lm_head|score|classifier)$": "the output layer keeps its precision",
     r"(^|\.)(router|gate|shared_expert_gate)(\.|$)": "routers keep their precision",
-    r"\.(weights_proj|in_proj_(a|b|ba)|compressor(\.indexer)?\.(kv|gate)_proj)$": "a small layer that engines keep wide",
+    r"\.(weights_proj|in_proj_(a|b|ba)|compressor(\.indexer)?\.(kv|gate)_proj)$": "small layers keep their precision",
     r"(^|\.)(vis(ual|ion)\w*|audio\w*|\w*projector)\.": "it is not part of the language model",
 }
 
@@ -51,10 +52,14 @@ def convert(
         raise ValueError("the model is sharded across processes, which tilehone's modules do not support")
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("some of the model's weights are offloaded or not loaded, but packing needs all of them")
-    names = [name for name, module in model.named_modules() if isinstance(module, nn.Linear) or _is_experts(name, module)]
+    names = [
+        name for name, module in model.named_modules() if isinstance(module, nn.Linear) or _is_experts(name, module)
+    ]
     experts = [model.get_submodule(name) for name in names if hasattr(model.get_submodule(name), "is_concatenated")]
     if not experts and (weights not in (None, "fp8") or activations not in (None, "fp8")):
-        raise ValueError("MX formats and 16-bit activations apply to experts, but the model has none that tilehone runs")
+        raise ValueError(
+            "MX formats and 16-bit activations apply to experts, but the model has none that tilehone runs"
+        )
     for format in {weights or _stored_format(module) for module in experts}:
         check_formats(format, activations)
     del experts  # Each module's weights are freed as it is replaced.
@@ -164,7 +169,7 @@ class _Conversion:
             second.codes,
             _weights.joined(first.scales),
             second.scales,
-            weights=format,
+            weights=cast(Weights, format),
             bias1=bias1,
             bias2=bias2,
         )

@@ -5,12 +5,13 @@ Configs do not say it reliably (gpt-oss's says "silu"), so the module's own func
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "silu": lambda gate, up: functional.silu(gate) * up,
     "gelu": lambda gate, up: functional.gelu(gate) * up,
     "swiglu": lambda gate, up: gate * torch.sigmoid(1.702 * gate) * (up + 1),

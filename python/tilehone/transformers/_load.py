@@ -53,9 +53,8 @@ def load(
         named = config.get_text_config(decoder=True).dtype or config.dtype
         dtype = torch.float16 if named == torch.float16 else torch.bfloat16
     _checkpoint.adopt(config)
-    loaded, loading = AutoModelForCausalLM.from_pretrained(
-        model, config=config, dtype=dtype, output_loading_info=True, **options
-    )
+    from_pretrained: Any = AutoModelForCausalLM.from_pretrained
+    loaded, loading = from_pretrained(model, config=config, dtype=dtype, output_loading_info=True, **options)
     _checkpoint.check_complete(loaded, loading)
     report = convert(loaded, weights=weights, activations=activations, device=device)
     logging.getLogger("tilehone").info("%s", report)

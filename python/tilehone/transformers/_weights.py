@@ -9,10 +9,12 @@ from torch import nn
 
 import tilehone
 
+from .._quantize import Scheme
+
 BLOCK = 128
 MX_GROUP = 32
 WIDE = "16-bit"
-_SCHEMES = {"fp8": "fp8_128x128", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}
+_SCHEMES: dict[str, Scheme] = {"fp8": "fp8_128x128", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}
 _E2M1 = [sign * size for sign in (1.0, -1.0) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 
 
@@ -77,13 +79,13 @@ def read(module: nn.Module, name: str) -> Matrices:
 
 def gate_and_up(tensor: torch.Tensor, interleaved: bool) -> torch.Tensor:
     """Turns [E, 2I, ...] into [2E, I, ...]: each expert's gate, then its up."""
-    halves = tensor.unflatten(1, (-1, 2)).transpose(1, 2) if interleaved else tensor.unflatten(1, (2, -1))
-    return halves.flatten(0, 1)
+    halves = torch.unflatten(tensor, 1, (-1, 2) if interleaved else (2, -1))
+    return (halves.transpose(1, 2) if interleaved else halves).flatten(0, 1)
 
 
 def joined(halves: torch.Tensor) -> torch.Tensor:
     """Turns [2E, I, ...] into [E, 2I, ...], gate rows first."""
-    return halves.unflatten(0, (-1, 2)).flatten(1, 2).contiguous()
+    return torch.unflatten(halves, 0, (-1, 2)).flatten(1, 2).contiguous()
 
 
 def read_gate_and_up(module: nn.Module) -> Matrices:
