@@ -4,7 +4,7 @@ mod config;
 mod cost;
 pub mod pack;
 mod plan;
-mod scheme;
+pub mod scheme;
 pub mod workspace;
 
 pub use config::{Config, Pair, REGISTRY};

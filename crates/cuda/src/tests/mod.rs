@@ -1,10 +1,15 @@
 //! What can be tested with no GPU: that kernels compile cleanly, the planners' arithmetic, and the cache.
 
+mod cache;
 mod compile;
+mod planners;
+
+use std::io::Write;
 
 use tilehone_core::{Activation, ActivationFormat, Dtype, MoeProblem, Target, WeightFormat};
 
 use crate::chip::Chip;
+use crate::runtime::nvrtc;
 
 fn h100() -> Target {
     Target { gfx: "sm90_h100".into(), cu_num: 132 }
@@ -27,4 +32,18 @@ fn moe(weights: WeightFormat, activations: ActivationFormat) -> MoeProblem {
         weights,
         doweight_stage1: false,
     }
+}
+
+/// Kimi K2.5's experts in every pairing of weights and activations.
+fn schemes() -> Vec<MoeProblem> {
+    let formats = [WeightFormat::Fp8, WeightFormat::Mxfp4, WeightFormat::Mxfp8].into_iter();
+    formats.flat_map(|weights| weights.activations().iter().map(move |&activations| moe(weights, activations))).collect()
+}
+
+/// Says so, past the test runner's capture, if a test must be skipped. Where `TILEHONE_NVRTC` is set, none may be.
+fn has_nvrtc() -> bool {
+    let Err(error) = nvrtc::get() else { return true };
+    assert!(std::env::var_os("TILEHONE_NVRTC").is_none(), "{error}");
+    let _ = writeln!(std::io::stderr(), "skipped: {error}");
+    false
 }

@@ -1,0 +1,145 @@
+//! The arithmetic that sizes launches and workspaces, over seeded random problems.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use tilehone_core::{
+    Dtype, ExpertLayout, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem, Target, WeightFormat,
+    WeightLayout,
+};
+
+use super::{chip, h100, moe, schemes};
+use crate::chip::SHARED_LIMIT;
+use crate::gemm::{self, Staging, stream, tile};
+use crate::moe::workspace::Workspace;
+use crate::moe::{Scheme, pack};
+use crate::{catalog, moe as fused};
+
+/// Sizes from 1 to 2^bits, as likely to be small as large.
+fn size(bits: u32) -> impl Strategy<Value = usize> {
+    (0..=bits).prop_flat_map(|bits| 1..=1usize << bits)
+}
+
+fn gemm_problem() -> impl Strategy<Value = GemmProblem> {
+    (size(20), size(18), size(16), any::<bool>()).prop_map(|(m, n, k, shuffled)| match shuffled {
+        true => GemmProblem { m, n: n.next_multiple_of(16), k: k.next_multiple_of(128), layout: WeightLayout::Preshuffled },
+        false => GemmProblem { m, n, k, layout: WeightLayout::Plain },
+    })
+}
+
+fn moe_problem() -> impl Strategy<Value = MoeProblem> {
+    (select(schemes()), size(22), size(14), size(14), size(10), size(5)).prop_map(|(of, token, h, i, expert, topk)| {
+        MoeProblem { token, model_dim: 8 * h, inter_dim: 8 * i, expert, topk, ..of }
+    })
+}
+
+#[test]
+fn every_name_is_unique_and_parses_back() {
+    let entries = catalog().entries();
+    let names: std::collections::HashSet<_> = entries.iter().map(|entry| &entry.name).collect();
+    assert_eq!(names.len(), entries.len());
+    for entry in entries {
+        assert_eq!(catalog().entry(&entry.name).as_ref(), Some(entry));
+        assert_eq!(Libtype::of_kernel(&entry.name), Some(entry.libtype));
+    }
+}
+
+#[test]
+fn a_kernel_of_the_wrong_operator_stage_or_card_is_refused() {
+    let gemm = Problem::Gemm(GemmProblem { m: 1, n: 128, k: 128, layout: WeightLayout::Plain });
+    let moe = Problem::Moe(schemes()[0]);
+    let best = |problem| catalog().candidates(&h100(), problem).remove(0).kernel;
+    let (of_gemm, of_moe) = (best(&gemm), best(&moe));
+    let swapped = Kernel { name: of_moe.name2.clone().unwrap(), name2: Some(of_moe.name.clone()), ..of_moe };
+    let a100 = Target { gfx: "sm80_a100".into(), cu_num: 108 };
+    for (target, problem, kernel, reason) in [
+        (h100(), gemm, &of_moe, "not a GEMM kernel"),
+        (h100(), moe, &of_gemm, "not a MoE kernel"),
+        (h100(), moe, &swapped, "not a first and a second stage"),
+        (a100, gemm, &of_gemm, "do not run on sm_80"),
+    ] {
+        let error = catalog().fits(&target, &problem, kernel).unwrap_err().to_string();
+        assert!(error.contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn every_ring_fits_shared_memory() {
+    for shape in tile::SHAPES {
+        assert!(shape.shared_bytes(false) <= SHARED_LIMIT, "{shape:?}");
+    }
+    for (config, problem) in fused::REGISTRY.configs.iter().flat_map(|config| schemes().into_iter().map(move |p| (config, p))) {
+        for folded in [false, problem.weights != WeightFormat::Fp8] {
+            let scheme = Scheme::new(&problem, folded, config.libtype);
+            assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");
+            assert!(config.geometry(chip(), scheme).shared_bytes <= SHARED_LIMIT);
+        }
+    }
+}
+
+#[test]
+fn packed_experts_take_at_most_a_twentieth_more_than_the_checkpoint() {
+    for (problem, folded) in schemes().into_iter().flat_map(|problem| [(problem, false), (problem, true)]) {
+        let glm = MoeProblem { model_dim: 6144, inter_dim: 512, expert: 257, ..problem };
+        for shape in [moe(problem.weights, problem.activations).expert_shape(), glm.expert_shape()] {
+            let bytes = pack::arrange(&ExpertLayout { shape, bias1: false, bias2: false, folded, bytes: 0 }).1;
+            assert!(bytes * 100 <= shape.expert * shape.expert_bytes() * 105, "{shape:?}");
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn a_streaming_launch_covers_the_problem_within_shared_memory(
+        config in select(stream::Config::all().collect::<Vec<_>>()), m in size(18), n in size(20), k_blocks in size(10),
+    ) {
+        let (shape, (layout, geometry)) = (config.shape, config.layout(chip(), (m, n, k_blocks)));
+        let clusters = geometry.grid[0] / shape.split;
+        prop_assert!((layout.tiles * layout.rows) as usize >= n && geometry.grid[1] * shape.tokens >= m);
+        prop_assert!(layout.steps as usize * shape.blocks * shape.split >= k_blocks);
+        prop_assert!((1..=layout.tiles as usize).contains(&clusters) && geometry.grid[1] <= 65535);
+        prop_assert!(shape.split == 1 || clusters == layout.tiles as usize);
+        prop_assert!((1..=32).contains(&layout.stages) && geometry.shared_bytes <= SHARED_LIMIT);
+        prop_assert_eq!([layout.tokens_at % 1024, layout.scales_at % 8, layout.inbox_at % 16, layout.barriers_at % 8], [0; 4]);
+        // The last block's MMAs read 64 rows per warpgroup, however few the tile has.
+        let last_block = layout.tokens_at as usize - shape.rows * 128;
+        prop_assert!(last_block + shape.math_wgs() * 64 * 128 <= geometry.shared_bytes);
+    }
+
+    #[test]
+    fn a_gemm_stays_within_64_mb_and_keeps_its_chunks_aligned(problem in gemm_problem(), quantised: bool) {
+        let input = if quantised { GemmInput::row_major(&problem) } else { GemmInput::Values(Dtype::Bf16) };
+        let spec = GemmSpec { input, ..GemmSpec::tuned(problem) };
+        for config in [gemm::REGISTRY.configs[0], gemm::Config::Cublaslt].into_iter().filter(|c| c.fits(&problem).is_ok()) {
+            let staging = Staging::new(&spec, config);
+            prop_assert!(staging.bytes <= 64_000_000, "{staging:?}");
+            prop_assert!(staging.chunk_rows >= problem.m || staging.chunk_rows.is_multiple_of(4));
+        }
+    }
+
+    #[test]
+    fn a_moe_stays_within_2_gb_at_any_token_count(problem in moe_problem(), config in select(fused::REGISTRY.configs.clone())) {
+        let scheme = Scheme::new(&problem, true, config.libtype);
+        let workspace = Workspace::new(chip(), &problem, scheme, config.tokens);
+        prop_assert!(workspace.bytes < 2_000_000_000, "{workspace:?}");
+        prop_assert!((1..=problem.token).contains(&workspace.chunk_tokens));
+        // The results may take the place of the tokens, but never of the intermediate that they are made from.
+        let intermediate_end = workspace.intermediate_scales as usize + workspace.chunk_tokens * problem.topk * problem.inter_dim.div_ceil(128) * 4;
+        prop_assert!(workspace.results.min(workspace.tokens) as usize >= intermediate_end);
+    }
+
+    #[test]
+    fn every_problem_has_a_hopper_default_and_a_fallback_that_fit(
+        problem in prop_oneof![gemm_problem().prop_map(Problem::Gemm), moe_problem().prop_map(Problem::Moe)],
+    ) {
+        let candidates = catalog().candidates(&h100(), &problem);
+        for libtype in [Libtype::Wgmma, Libtype::Mma] {
+            prop_assert!(candidates.iter().any(|candidate| candidate.kernel.libtype == libtype));
+        }
+        for candidate in candidates {
+            prop_assert!(candidate.predicted_us.is_finite());
+            prop_assert_eq!(catalog().fits(&h100(), &problem, &candidate.kernel), Ok(()));
+        }
+    }
+}
