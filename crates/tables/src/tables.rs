@@ -157,7 +157,8 @@ impl Tables {
     }
 
     fn warn(&mut self, warning: String) {
-        log_warning(&mut self.warnings, warning);
+        log_warning(self.warnings.len(), &warning);
+        self.warnings.push(warning);
     }
 
     /// Every row, in the order of reading, with those that a later layer overrides.
@@ -186,11 +187,11 @@ impl Tables {
     }
 }
 
-pub(crate) fn log_warning(warnings: &mut Vec<String>, warning: String) {
-    match warnings.len() {
+/// Logs a warning, unless too many came `before` it.
+pub(crate) fn log_warning(before: usize, warning: &str) {
+    match before {
         ..MOST_WARNINGS_LOGGED => tracing::warn!("{warning}"),
         MOST_WARNINGS_LOGGED => tracing::warn!("the tables have more faults; `tilehone check` lists them all"),
         _ => {}
     }
-    warnings.push(warning);
 }

@@ -75,7 +75,6 @@ impl Check {
                 let messages: String = by_severity.into_iter().map(|finding| message(root, finding)).collect();
                 output::text(messages + &summary(checked, old))
             }
-            // GitHub shows only the first few annotations of each kind, so their order does not matter.
             Format::Github => {
                 let annotations: String = by_severity.into_iter().map(|finding| annotation(root, finding)).collect();
                 output::text(annotations + &summary(checked, old))
@@ -123,7 +122,7 @@ fn summary(checked: &Checked, old: Option<usize>) -> String {
     let mut text = String::new();
     for &rule in Rule::ALL {
         if let found @ 1.. = count(&|finding| finding.rule == rule) {
-            text += &format!("{found:>6} {} {rule}\n", format_args!("{:<7}", rule.severity().to_string()));
+            text += &format!("{found:>6} {:<7} {rule}\n", rule.severity().to_string());
         }
     }
     let [errors, warnings] = [Severity::Error, Severity::Warning].map(|severity| {

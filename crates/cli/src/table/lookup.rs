@@ -1,17 +1,17 @@
 //! `tilehone lookup`.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::{Value, json};
 use tilehone_core::{Error, Result, Target};
-use tilehone_tables::{Family, Key, Origin, Query, Sheet, Tables, amd, is_amd};
+use tilehone_tables::{Family, Key, Origin, Query, Sheet, Tables, amd};
 
 use super::query_flags::QueryFlags;
 use crate::Answer;
-use crate::options::{DeviceOption, Kernels, TablesOption, TargetOptions};
+use crate::options::{DeviceOption, Kernels, TablesOption, TargetOptions, amd_tables};
 use crate::output::{self, Format, Rows};
 
 #[derive(Args)]
@@ -50,7 +50,7 @@ struct Sources<'a> {
     paths: &'a [PathBuf],
     ours: OnceCell<Result<Tables>>,
     amd: OnceCell<Result<amd::Tables>>,
-    warned: std::cell::RefCell<HashSet<String>>,
+    warned: RefCell<HashSet<String>>,
     /// Whether answers need their explanations, which cost a search of every shape.
     explains: bool,
 }
@@ -61,7 +61,7 @@ impl Lookup {
             paths: &self.tables.tables,
             ours: OnceCell::new(),
             amd: OnceCell::new(),
-            warned: Default::default(),
+            warned: RefCell::default(),
             explains: self.queries.is_none(),
         };
         match (&self.queries, self.family) {
@@ -135,13 +135,13 @@ fn once<T>(cell: &OnceCell<Result<T>>, make: impl FnOnce() -> Result<T>) -> Resu
 impl Sources<'_> {
     fn find(&self, target: &Target, kernels: Option<&Kernels>, key: &Key, expert_mask: bool) -> Result<Found> {
         match kernels {
-            Some(kernels) if !is_amd(target) => self.find_ours(target, kernels, key),
-            _ => self.find_amd(target, key, expert_mask),
+            Some(kernels) => self.find_ours(target, kernels, key),
+            None => self.find_amd(target, key, expert_mask),
         }
     }
 
     fn find_amd(&self, target: &Target, key: &Key, expert_mask: bool) -> Result<Found> {
-        let tables = once(&self.amd, || crate::options::amd_tables(self.paths))?;
+        let tables = once(&self.amd, || amd_tables(self.paths))?;
         let found = tables.lookup(target, key, expert_mask);
         let replaced =
             found.row.and(found.refused).map(|(row, reason)| format!("AITER does not run {}: {reason}", row.origin));

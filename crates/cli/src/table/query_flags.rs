@@ -104,14 +104,14 @@ impl QueryFlags {
             "outdtype" => self.cell("dtype"),
             "q-dtype-w" => Some("fp8"),
             "q-dtype-a" => self.cell("q-dtype-w"),
-            "q-type" => Some(if self.cell("q-dtype-w")?.contains("p4") || self.cell("q-dtype-w")?.contains("float4") {
-                "per_1x32"
-            } else {
-                "per_1x128"
-            }),
+            "q-type" => Some(if self.cell("q-dtype-w").is_some_and(is_fp4) { "per_1x32" } else { "per_1x128" }),
             "use-g1u1" => Some("1"),
             "doweight-stage1" | "bias" | "scaleab" | "bpreshuffle" => Some("0"),
             _ => None,
         })
     }
+}
+
+fn is_fp4(dtype: &str) -> bool {
+    ["fp4", "float4"].iter().any(|name| dtype.to_ascii_lowercase().contains(name))
 }

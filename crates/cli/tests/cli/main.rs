@@ -1,7 +1,9 @@
 //! Runs the `tilehone` binary as its users do.
 
+mod aiter;
 mod coverage;
 mod frame;
 mod shapes;
 mod support;
+mod tables;
 mod tuner;

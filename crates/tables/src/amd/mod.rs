@@ -1,19 +1,20 @@
 //! What AITER will do with its tables on an AMD GPU.
 
+mod merged;
 mod rules;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tilehone_core::{Result, Target};
 
+use self::merged::{ByTokens, Merged};
 pub use self::rules::{default_libtype, padded_tokens};
 pub(crate) use self::rules::{is_reachable, number_after};
 use crate::cell::same_name;
 use crate::discover::{MODEL_FOLDER, is_base_file};
-use crate::tables::log_warning;
 use crate::text::printable;
 use crate::{Family, Key, NearMiss, Origin, Span, Table, TableRow, discover, lookup, paths_from_env, sheet};
 
@@ -125,16 +126,12 @@ impl Lookup<'_> {
     }
 }
 
-/// The rows of each token count, in the order of merging.
-type ByTokens = BTreeMap<usize, Vec<Row>>;
-
-/// The rows for AMD GPUs, merged as AITER merges them.
+/// The rows for AMD GPUs, merged as AITER merges them. A family's rows are read, and its bad rows and duplicates
+/// logged, when it is first looked up.
 #[derive(Debug, Clone, Default)]
 pub struct Tables {
-    /// By `cu_num` and [`rules::index_shape`].
-    shapes: HashMap<(usize, Key), ByTokens>,
+    families: HashMap<Family, Merged>,
     files: Vec<PathBuf>,
-    warnings: Vec<String>,
 }
 
 impl Tables {
@@ -148,72 +145,34 @@ impl Tables {
         Self::default().with(paths)
     }
 
-    /// Adds a layer under those already read.
-    fn with(mut self, paths: &[impl AsRef<Path>]) -> Result<Self> {
-        let mut layer = Self::default();
+    fn with(self, paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut tables = Vec::new();
         for file in discover(paths)? {
-            let is_named = paths.iter().any(|path| path.as_ref() == file);
-            if !is_named && !is_base_file(&file) && file.with_file_name(MODEL_FOLDER).is_dir() {
-                layer.warn(format!("{} is not read: AITER looks for it in {MODEL_FOLDER}/", file.display()));
-                continue;
-            }
-            match Table::read(&file) {
-                Ok(table) => layer.add(&table),
-                Err(error) if is_named => return Err(error),
-                Err(error) => layer.warn(format!("{error}; the file is skipped")),
+            if paths.iter().any(|path| path.as_ref() == file) {
+                tables.push(Table::read(&file)?);
+            } else if !is_base_file(&file) && file.with_file_name(MODEL_FOLDER).is_dir() {
+                tracing::warn!("{} is not read: AITER looks for it in {MODEL_FOLDER}/", file.display());
+            } else {
+                tables.extend(Table::read(&file).inspect_err(|error| tracing::warn!("{error}; the file is skipped")));
             }
         }
-        for (shape, by_tokens) in layer.shapes {
-            let ours = self.shapes.entry(shape).or_default();
-            by_tokens.into_iter().for_each(|(tokens, rows)| ours.entry(tokens).or_default().extend(rows));
-        }
-        self.files.extend(layer.files);
-        self.warnings.extend(layer.warnings);
-        Ok(self)
+        Ok(self.with_tables(tables))
     }
 
-    fn add(&mut self, table: &Table) {
-        self.files.push(table.sheet().path().to_owned());
-        let columns = table.sheet().columns().into();
-        for record in table.sheet().records().filter(|record| table.is_for_amd(record)) {
-            match table.checked_row(record) {
-                Ok(row) if row.is_fallback() => {}
-                Ok(row) => self.insert(Row::new(row, &columns)),
-                Err(error) => self.warn(format!("{error}; the row is skipped")),
-            }
+    /// Adds a layer of tables under those already there.
+    #[must_use]
+    pub fn with_tables(mut self, tables: impl IntoIterator<Item = Table>) -> Self {
+        let layer = self.files.len();
+        for table in tables {
+            self.files.push(table.sheet().path().to_owned());
+            self.families.entry(table.family()).or_default().push(layer, table);
         }
-    }
-
-    fn insert(&mut self, mut row: Row) {
-        let shape = self.shapes.entry((row.target.cu_num, rules::index_shape(&row.key))).or_default();
-        let rows = shape.entry(row.key.tokens()).or_default();
-        let Some(first) = rows.iter_mut().find(|other| (&other.target, &other.key) == (&row.target, &row.key)) else {
-            return rows.push(row);
-        };
-        // AITER keeps the faster of two rows with one tag, and then stops with an error. It fills a missing `_tag`
-        // with 0, so rows from files with and without that column escape, and the first serves.
-        let is_caught = first.get("_tag") == row.get("_tag");
-        if is_caught && row.us.unwrap_or(f64::INFINITY) < first.us.unwrap_or(f64::INFINITY) {
-            std::mem::swap(first, &mut row);
-        }
-        let Row { target, key, origin, .. } = &*first;
-        let consequence = if is_caught { "; AITER will rewrite the files and stop" } else { "" };
-        let warning = format!("two tunings for {target}, {key}: {origin} wins over {}{consequence}", row.origin);
-        self.warn(warning);
-    }
-
-    fn warn(&mut self, warning: String) {
-        log_warning(&mut self.warnings, warning);
+        self
     }
 
     /// The files that were read.
     pub fn files(&self) -> &[PathBuf] {
         &self.files
-    }
-
-    /// The bad rows and duplicates that reading met. They were also logged through `tracing`.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
     }
 
     /// What AITER does for a call with this key, given shuffled weights, no bias, and FlyDSL.
@@ -226,7 +185,10 @@ impl Tables {
 
     fn shape(&self, target: &Target, key: &Key, expert_mask: bool) -> Option<&ByTokens> {
         let cu_num = if key.family().has_cu_num() { target.cu_num } else { 0 };
-        self.shapes.get(&(cu_num, rules::index_shape(&rules::as_asked(key, expert_mask)?)))
+        self.families
+            .get(&key.family())?
+            .shapes()
+            .get(&(cu_num, rules::index_shape(&rules::as_asked(key, expert_mask)?)))
     }
 
     /// The answer for `key`'s shape at every token count from 1 to `most`.
@@ -242,10 +204,9 @@ impl Tables {
     pub fn nearest(&self, target: &Target, key: &Key, expert_mask: bool) -> Option<NearMiss> {
         let wanted = rules::as_asked(key, expert_mask)?;
         let wanted = if key.family().is_moe() { wanted.with_tokens(padded_tokens(key.tokens())) } else { wanted };
-        let is_kin = |family: Family| family == key.family() || (family.is_ours() && key.family().is_ours());
-        let shapes = self.shapes.iter().filter(|((_, shape), _)| {
-            is_kin(shape.family()) && shape.family().key_columns() == key.family().key_columns()
-        });
+        let is_block_scale = |family| matches!(family, Family::Blockscale | Family::BlockscalePreshuffled);
+        let is_kin = |family| family == key.family() || (is_block_scale(family) && is_block_scale(key.family()));
+        let shapes = self.families.iter().filter(|(family, _)| is_kin(**family)).flat_map(|(_, rows)| rows.shapes());
         let around = shapes.flat_map(|(_, rows)| {
             rows.range(..wanted.tokens()).next_back().into_iter().chain(rows.range(wanted.tokens()..).next())
         });

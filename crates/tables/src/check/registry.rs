@@ -54,7 +54,12 @@ impl<'a> Registry<'a> {
             return None;
         }
         let by_prefix = ["flydsl", "opus", "cktile"].into_iter().find(|prefix| name.starts_with(prefix));
-        let implied = if name.starts_with("_ZN") { "asm" } else { by_prefix.unwrap_or("ck") };
+        let implied = match by_prefix {
+            Some(libtype) => libtype,
+            None if name.starts_with("_ZN") => "asm",
+            None if name.ends_with("_cktile") => "cktile",
+            None => "ck",
+        };
         let libtype = if libtype.is_empty() { implied } else { libtype };
         let names = self.listed.get(libtype)?;
         let Some(ids) = names.get(name).or_else(|| names.get(flydsl_stem(name)?)) else {

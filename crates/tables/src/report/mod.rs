@@ -103,7 +103,11 @@ impl Report {
     }
 
     fn label(&self, line: &Line) -> String {
-        let input = if self.inputs.len() > 1 { format!("{}: ", self.inputs[line.input]) } else { String::new() };
+        // The end of a long path tells it from the others.
+        let name = &self.inputs[line.input];
+        let tail = &name[name.ceil_char_boundary(name.len().saturating_sub(64))..];
+        let dots = if tail.len() < name.len() { "..." } else { "" };
+        let input = if self.inputs.len() > 1 { format!("{dots}{tail}: ") } else { String::new() };
         format!("{input}{}{}", line.target, if line.fallback { ", fallback" } else { "" })
     }
 

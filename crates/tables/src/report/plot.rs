@@ -14,7 +14,7 @@ const ROW_HEIGHT: f64 = 17.0;
 /// The kernels that get a letter. Every point names its own in a tooltip.
 const MOST_LETTERS: usize = 12;
 /// The characters that fit across the plot, in the title and in a kernel's name.
-const TITLE_CHARS: usize = 110;
+const TITLE_CHARS: usize = 104;
 const NAME_CHARS: usize = 132;
 /// Okabe and Ito's palette, which colour-blind readers can tell apart.
 const COLOURS: [&str; 7] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"];

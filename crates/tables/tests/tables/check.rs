@@ -1,0 +1,96 @@
+//! The rules for our rows, and the comparison with a base.
+
+use std::path::Path;
+
+use tilehone_tables::check::{Finding, Rule, Tree, added_findings, check, non_additions};
+
+use crate::support::*;
+
+fn tree(files: &[(&str, String)]) -> Tree {
+    let mut tree = Tree::new(Path::new("tables"));
+    files.iter().for_each(|(name, text)| tree.insert((*name).into(), text.clone().into()));
+    tree
+}
+
+fn findings(tree: &Tree) -> Vec<Finding> {
+    check(tree, &[&Registry]).unwrap().findings
+}
+
+fn places(findings: &[Finding]) -> Vec<(Rule, usize)> {
+    findings.iter().map(|finding| (finding.rule, finding.line)).collect()
+}
+
+fn gemm_tree(lines: &[String]) -> Tree {
+    tree(&[(GEMM_FILE, gemm_text(lines))])
+}
+
+#[test]
+fn our_gemm_rows_are_checked_against_our_registry() {
+    let good = line(64, "wgmma_a", "9");
+    let cases = [
+        (good.replace("wgmma_a", "wgmma_gone"), Rule::UnknownKernel),
+        (good.replace("wgmma_a", "wgmma_up"), Rule::UnknownKernel),
+        (good.replace(",wgmma,", ",mma,"), Rule::UnknownKernel),
+        (good.replace(",512,", ",511,"), Rule::UnknownKernel),
+        (good.replace(",wgmma,0,", ",wgmma,1,"), Rule::KernelIdMismatch),
+        (good.replace("sm90_h100", "h100"), Rule::BadValue),
+        (good.replace("sm90_h100,132", "gfx950,256"), Rule::BadValue),
+        (line(64, "wgmma_a", "0.001"), Rule::ImpossibleSpeed),
+    ];
+    assert_eq!(findings(&gemm_tree(&[good, line(64, "mma_a", "30")])), []);
+    for (line, rule) in cases {
+        assert_eq!(places(&findings(&gemm_tree(std::slice::from_ref(&line)))), [(rule, 2)], "{line}");
+    }
+    let twice = [line(64, "mma_a", "9"), line(64, "mma_a", "8")];
+    assert_eq!(places(&findings(&gemm_tree(&twice))), [(Rule::DuplicateKey, 3)]);
+}
+
+#[test]
+fn our_moe_rows_may_have_any_token_count_and_each_activation() {
+    let header = format!("gfx,cu_num,{MOE_KEY},block_m,kernelName1,kernelName2,us");
+    let row = format!("sm90_h100,132,40,7168,256,257,9,{FP8_CELLS},16,wgmma_up,wgmma_down,90");
+    let found = |second: &str| places(&findings(&tree(&[("tuned_fmoe.csv", format!("{header}\n{row}\n{second}\n"))])));
+    let gelu = row.replace("Silu", "Gelu");
+    assert_eq!(found(&gelu), []);
+    assert_eq!(found(&gelu.replace(",16,", ",32,")), [(Rule::BlockMMismatch, 3)]);
+    assert_eq!(found(&gelu.replace("wgmma_up,wgmma_down", "wgmma_down,wgmma_up")), [(Rule::UnknownKernel, 3)]);
+    assert_eq!(found(&gelu.replace("e4m3fn", "e4m3fnuz")), [(Rule::WrongArchDtype, 3)]);
+}
+
+#[test]
+fn a_mangled_name_must_state_its_own_length() {
+    let row = |name| line_on("gfx950,256", 1, "asm_x", "9").replace("asm_x", name);
+    assert_eq!(findings(&gemm_tree(&[row("_ZN5aiter6kernelE")])), []);
+    assert_eq!(places(&findings(&gemm_tree(&[row("_ZN5aiter7kernelE")]))), [(Rule::UnknownKernel, 2)]);
+}
+
+#[test]
+fn a_finding_stays_old_when_its_line_moves_but_its_copy_is_new() {
+    let failed = line(8, "wgmma_a", "-1");
+    let base = gemm_tree(std::slice::from_ref(&failed));
+    let new = |tree: Tree| added_findings(&tree, findings(&tree), &base, &findings(&base));
+    assert_eq!(new(gemm_tree(&[line(1, "wgmma_a", "9"), failed.clone()])), []);
+    let moved = ("model_configs/x_a8w8_blockscale_tuned_gemm.csv", gemm_text(std::slice::from_ref(&failed)));
+    assert_eq!(new(tree(std::slice::from_ref(&moved))), []);
+
+    let copied = new(tree(&[(GEMM_FILE, gemm_text(&[failed])), moved.clone()]));
+    assert_eq!(places(&copied), [(Rule::DuplicateKey, 2), (Rule::FailedTiming, 2)]);
+    assert!(copied.iter().all(|finding| finding.file == moved.0));
+}
+
+#[test]
+fn additivity_refuses_changed_removed_and_moved_rows() {
+    let rows = |counts: &[usize]| counts.iter().map(|&m| line(m, "wgmma_a", "9")).collect::<Vec<_>>();
+    let base = gemm_tree(&rows(&[1, 2, 3, 4]));
+    let found = |tree: Tree| -> Vec<String> {
+        non_additions(&tree, &base).iter().map(|finding| format!("{}: {}", finding.line, finding.message)).collect()
+    };
+    assert_eq!(found(gemm_tree(&rows(&[9, 1, 2, 8, 3, 4, 7]))), [""; 0]);
+    assert_eq!(found(tree(&[(GEMM_FILE, gemm_text(&rows(&[1, 2, 3, 4])).replace('\n', "\r\n"))])), [""; 0]);
+    assert_eq!(found(gemm_tree(&rows(&[4, 1, 2, 3]))), ["2: this row has moved; it was line 5 in the base"]);
+    let retuned = [rows(&[1, 2, 3]), vec![line(4, "wgmma_b", "8")]].concat();
+    assert_eq!(found(gemm_tree(&retuned)), ["5: this row has changed; it was line 5 in the base"]);
+    let removed = "2: 2 rows were removed after this line, from line 3 of the base: sm90_h100/132, M=2 N=512 K=256";
+    assert_eq!(found(gemm_tree(&rows(&[1, 4]))), [removed]);
+    assert_eq!(found(tree(&[])), ["1: the file is gone, with its 4 rows"]);
+}

@@ -1,0 +1,10 @@
+//! The library's behaviour, through its public API.
+
+mod amd;
+mod check;
+mod lookup;
+mod properties;
+mod saved_files;
+mod shape_lists;
+mod support;
+mod writer;
