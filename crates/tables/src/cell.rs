@@ -173,7 +173,8 @@ pub(crate) fn integer(cell: &str) -> Result<i64, String> {
         && is_grouped(cell, &['.', ','])
         && (tail == "000" || (tail.len() == 3 && cell.contains('.')))
     {
-        return Err(format!("is `{cell}`, whose mark may part thousands or decimals; write {head}{tail} or {head}"));
+        let other = if tail == "000" { format!(" or {head}") } else { String::new() };
+        return Err(format!("is `{cell}`, whose mark may part thousands or decimals; write {head}{tail}{other}"));
     }
     let whole = if is_grouped(cell, &[',']) { cell.replace(',', "").parse().ok() } else { number(cell) };
     // The cast saturates, and sizes that large are refused.
@@ -220,7 +221,7 @@ mod tests {
         for cell in ["", ".", "0", "-1", "1.5", "4k", "nan", "inf", "1e30", "99999999999999999999", "12 34", "4.096"] {
             assert!(size(cell).is_err(), "{cell}");
         }
-        assert!(size("4.000").unwrap_err().contains("write 4000 or 4"));
+        assert!(size("4.000").unwrap_err().contains("4000 or 4"));
     }
 
     #[test]

@@ -134,10 +134,8 @@ impl Sheet {
 
     /// The records under the header, less empty rows, `#` comments and repeats of the header.
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
-        self.all_records().filter(|record| {
-            let first = record.cells.iter().find(|cell| !cell.is_empty());
-            first.is_some_and(|cell| !cell.starts_with('#')) && !self.repeats_header(record)
-        })
+        let is_empty = |record: &Record<'_>| record.cells.iter().all(|cell| cell.is_empty());
+        self.all_records().filter(move |record| !(is_empty(record) || is_remark(record) || self.repeats_header(record)))
     }
 
     pub(crate) fn repeats_header(&self, record: &Record<'_>) -> bool {
@@ -178,6 +176,14 @@ impl Sheet {
         let (found, wanted) = (record.cells.len(), self.columns.len());
         self.origin(record.line).error(format_args!("the row has {found} cells, but the header has {wanted}"))
     }
+}
+
+/// Whether a record is a `#` comment or a Markdown fence. A spreadsheet's `#REF!`, `#N/A` and `####` are bad cells.
+fn is_remark(record: &Record<'_>) -> bool {
+    let Some(rest) = record.cell(0).strip_prefix('#') else { return record.cell(0).starts_with("```") };
+    let is_code = !rest.contains(|c: char| c.is_lowercase() || c == ' ');
+    let is_error = is_code && (rest.ends_with(['!', '?', '#']) || rest.starts_with('N'));
+    !(is_error && record.cells.len() > 1)
 }
 
 /// The first line with three known names, or else the one with the most: its number, delimiter and names.

@@ -74,7 +74,16 @@ pub struct Tables {
 impl Tables {
     /// The tables built into the program, then those of `TILEHONE_TABLES`, then the files and folders in `extra`.
     pub fn load(extra: &[PathBuf]) -> Result<Self> {
-        Self::built_in().with(&paths_from_env()?, false)?.with(extra, false)
+        let listed = paths_from_env()?;
+        let tables = Self::built_in().with(&listed, false)?.with(extra, false)?;
+        let real = |path: &PathBuf| std::fs::canonicalize(path).unwrap_or_else(|_| path.clone());
+        for path in listed.iter().chain(extra) {
+            if !tables.files.iter().any(|file| file.starts_with(path) || real(file).starts_with(real(path))) {
+                let names = [Family::Blockscale, Family::BlockscalePreshuffled, Family::Fmoe].map(Family::name);
+                tracing::warn!("{} has no table with {} in its name", path.display(), names.join(" or "));
+            }
+        }
+        Ok(tables)
     }
 
     /// The tables built into the program.

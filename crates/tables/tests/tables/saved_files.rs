@@ -34,6 +34,7 @@ fn forms(clean: &str) -> Vec<(&'static str, Vec<u8>, Option<Rule>)> {
         ("title", format!("GLM, TP4: M and N by hand\n\n{clean}"), bad_header),
         ("separator hint", format!("sep=;\n{}", clean.replace(',', ";")), bad_header),
         ("comment", format!("{header}\n# decode\n{rows}"), Some(Rule::MalformedRow)),
+        ("fence", format!("```csv\n{clean}```\n"), bad_header),
         ("header twice", format!("{clean}{header}\n"), Some(Rule::MalformedRow)),
         ("floats", clean.replace(",512,", ",512.0,"), None),
         ("exponents", clean.replace(",512,", ",5.12E+02,"), Some(Rule::BadValue)),

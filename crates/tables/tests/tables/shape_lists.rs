@@ -27,6 +27,8 @@ fn a_bad_list_is_refused_with_its_line_and_cause() {
     assert_refused("M,N,K\n1,2\n", "list.csv:2: the row has 2 cells, but the header has 3");
     assert_refused("M,N,K\n1,4,096,128\n", "list.csv:2: the row has 4 cells");
     assert_refused("M;N;K\n1;4.000;128\n", "write 4000 or 4");
+    assert_refused("M,N,K\n#REF!,2,3\n", "list.csv:2: M is `#REF!`");
+    assert_refused("M,N,K\n#N/A,2,3\n", "list.csv:2: M is `#N/A`");
     assert_refused("M,N\n1,2\n", "list.csv:1: the header `M,N` lacks K");
     assert_refused("M,N,K,n\n1,2,3,4\n", "two columns named N");
     assert_refused("1,2,3\nM,N,K\n4,5,6\n", "list.csv:1: this row lies above the header");
