@@ -3,11 +3,11 @@
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
-use tilehone_core::{Catalog, Error, Kernel, Libtype, Place, Problem, Result, Target};
-use tilehone_tables::{Family, Key, NearMiss, Step, Tables, amd, is_amd};
+use tilehone_core::{Catalog, Error, Kernel, Libtype, Problem, Result, Target};
+use tilehone_tables::{Family, Key, NearMiss, Step, Tables, amd};
 
 use super::lists;
-use crate::options::{DeviceName, DeviceOption, TargetOptions};
+use crate::options::{DeviceOption, Kernels, TargetOptions, amd_tables};
 use crate::output;
 
 /// A shape and the token counts that it must be tuned for.
@@ -45,38 +45,12 @@ enum Rules {
 
 impl Judge {
     pub fn open(target: &TargetOptions, device: &DeviceOption, tables: &[PathBuf]) -> Result<Self> {
-        match (target.named()?, device.device) {
-            (Some(_), Some(_)) => Err(Error::Input("give either --device, or --gfx and --cu-num".into())),
-            (Some(target), None) if is_amd(&target) => {
-                let tables = amd::Tables::load(tables)?;
-                if tables.files().is_empty() {
-                    output::note("warning: no tables were read; give AITER's `configs` folder with --tables");
-                }
-                Ok(Self { target, rules: Rules::Aiter(tables) })
-            }
-            (Some(target), None) => {
-                let catalog = tilehone::catalog_for(&target).ok_or_else(|| {
-                    let known = "names look like sm90_h100, x86_avx2 and gfx950";
-                    Error::Input(format!("tilehone has no kernels for --gfx {}; {known}", target.gfx))
-                })?;
-                let disabled = Libtype::disabled()?;
-                let libtypes = catalog.libtypes(&target).into_iter().filter(|l| !disabled.contains(l)).collect();
-                Ok(Self { target, rules: Rules::Ours { tables: Tables::load(tables)?, catalog, libtypes } })
-            }
-            (None, name) => {
-                let backend = tilehone::open_backend(match name {
-                    Some(DeviceName::Cpu) => Place::Host,
-                    Some(DeviceName::Cuda(ordinal)) => Place::Cuda(ordinal),
-                    None => tilehone::default_place(),
-                })?;
-                let target = backend.info().target.clone();
-                let catalog = tilehone::catalog_for(&target)
-                    .ok_or_else(|| Error::Unsupported(format!("tilehone has no kernels for {target}")))?;
-                let libtypes = Libtype::ALL.into_iter().filter(|&libtype| backend.available(libtype).is_ok()).collect();
-                output::note(format_args!("device: {} ({target})", backend.place()));
-                Ok(Self { target, rules: Rules::Ours { tables: Tables::load(tables)?, catalog, libtypes } })
-            }
-        }
+        let (target, kernels) = target.resolve(device)?;
+        let rules = match kernels {
+            Some(Kernels { catalog, libtypes }) => Rules::Ours { tables: Tables::load(tables)?, catalog, libtypes },
+            None => Rules::Aiter(amd_tables(tables)?),
+        };
+        Ok(Self { target, rules })
     }
 
     pub fn is_amd(&self) -> bool {
