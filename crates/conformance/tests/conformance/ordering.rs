@@ -143,10 +143,11 @@ fn unpacked_weights_are_not_read_before_they_are_written() {
     let (report, queue, (n, k)) = (Report::default(), device().new_queue().unwrap(), (1024, 2048));
     let mut cases = [4, 130].map(|m| Gemm::random(GemmSpec { constant_weights: false, ..row_major(plain(m, n, k)) }));
     let (plans, stream) = (plan(&report, &cases, 2), queue.stream());
-    let values = Guarded::random(n * k * 2, Random::Normal(Dtype::Bf16, 0.05), 1);
+    // Tokens have their own values: one that equalled a row of weights would make a single output its row's whole norm.
+    let values = [1, 2].map(|seed| Guarded::random(n * k * 2, Random::Normal(Dtype::Bf16, 0.05), seed));
     let quantize = |scheme, rows, codes: &mut Guarded, scales: &mut Guarded| {
-        let args =
-            QuantizeArgs { x: values.mem().slice(0..rows * k * 2), codes: codes.mem_mut(), scales: scales.mem_mut() };
+        let x = values[usize::from(scheme == QuantScheme::Fp8Rows)].mem().slice(0..rows * k * 2);
+        let args = QuantizeArgs { x, codes: codes.mem_mut(), scales: scales.mem_mut() };
         device().quantize(stream, &QuantizeSpec { scheme, dtype: Dtype::Bf16, rows, columns: k }, args).unwrap();
     };
     for (case, kernels) in cases.iter_mut().zip(plans) {
