@@ -14,6 +14,8 @@
 //! | `lastrow` | Is right but for the last row |
 //! | `timedAxB` | Is right, and takes A microseconds, or B under skewed routing, on a simulated clock |
 //!
+//! Two names are no candidates: `alone` hides the real ones, and `reference` aborts whenever the reference is computed.
+//!
 //! With any `timed` candidate the clock is simulated: real kernels take 1000 microseconds, and times vary by 2%.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -42,9 +44,15 @@ pub fn inject(inner: Arc<dyn Backend>, illegal_access: IllegalAccess) -> Arc<dyn
         Some((kind, tokens)) => (kind.to_owned(), tokens.parse().ok()),
         None => (fault.to_owned(), None),
     };
-    let faults = list.split(',').filter(|fault| !fault.is_empty()).map(fault).collect();
-    let catalog = Box::leak(Box::new(FaultyCatalog { inner: inner.catalog(), faults }));
-    Arc::new(FaultyBackend { inner, catalog, illegal_access, simulated: list.contains("timed") })
+    let faults = list.split(',').filter(|fault| !["", "alone", "reference"].contains(fault)).map(fault).collect();
+    let catalog = Box::leak(Box::new(FaultyCatalog { inner: inner.catalog(), faults, alone: list.contains("alone") }));
+    Arc::new(FaultyBackend {
+        inner,
+        catalog,
+        illegal_access,
+        simulated: list.contains("timed"),
+        no_reference: list.contains("reference"),
+    })
 }
 
 /// A registry that also takes the names of faulty candidates, so that their rows can be saved.
@@ -52,7 +60,9 @@ pub fn catalog(inner: &'static dyn Catalog) -> &'static dyn Catalog {
     static MADE: Mutex<Vec<&'static FaultyCatalog>> = Mutex::new(Vec::new());
     let mut made = MADE.lock().unwrap_or_else(PoisonError::into_inner);
     let known = made.iter().find(|made| std::ptr::eq(made.inner.entries(), inner.entries())).copied();
-    known.unwrap_or_else(|| *made.push_mut(Box::leak(Box::new(FaultyCatalog { inner, faults: Vec::new() }))))
+    known.unwrap_or_else(|| {
+        *made.push_mut(Box::leak(Box::new(FaultyCatalog { inner, faults: Vec::new(), alone: false })))
+    })
 }
 
 fn kind_of(name: &str) -> Option<&str> {
@@ -62,6 +72,7 @@ fn kind_of(name: &str) -> Option<&str> {
 struct FaultyCatalog {
     inner: &'static dyn Catalog,
     faults: Vec<(String, Option<usize>)>,
+    alone: bool,
 }
 
 impl Catalog for FaultyCatalog {
@@ -92,7 +103,7 @@ impl Catalog for FaultyCatalog {
             let kernel = Kernel { libtype: first.libtype, name2: first.name2.as_ref().map(|_| name.clone()), name };
             Candidate { kernel, predicted_us }
         });
-        faulty.chain(real).collect()
+        faulty.chain(real.into_iter().filter(|_| !self.alone)).collect()
     }
 
     fn warm(&self, target: &Target, problem: &Problem, kernel: &Kernel) -> Result<usize> {
@@ -105,6 +116,7 @@ struct FaultyBackend {
     catalog: &'static FaultyCatalog,
     illegal_access: IllegalAccess,
     simulated: bool,
+    no_reference: bool,
 }
 
 impl FaultyBackend {
@@ -233,7 +245,7 @@ impl Backend for FaultyBackend {
     }
 
     fn lab(&self) -> &dyn Lab {
-        if self.simulated { self } else { self.inner.lab() }
+        if self.simulated || self.no_reference { self } else { self.inner.lab() }
     }
 
     fn plan_gemm(&self, spec: &GemmSpec, kernel: &Kernel) -> Result<Box<dyn GemmPlan>> {
@@ -248,10 +260,13 @@ impl Backend for FaultyBackend {
 impl Lab for FaultyBackend {
     delegate! { self => self.inner.lab();
         fn fill_random(to: MemMut<'_>, values: Random, seed: u64) -> Result<()>;
-        fn product(matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>>;
         fn count_non_finite(values: Mem<'_>, dtype: Dtype) -> Result<u64>;
         fn repeat(turns: usize, step: &mut dyn FnMut(Step) -> Result<()>) -> Result<()>;
         fn limits() -> Result<Limits>;
+    }
+
+    fn product(&self, matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>> {
+        if self.no_reference { std::process::abort() } else { self.inner.lab().product(matrix, vectors) }
     }
 
     fn race(&self, race: Race, enqueue: &mut dyn FnMut(usize, Stream) -> Result<()>) -> Result<Vec<Vec<f64>>> {

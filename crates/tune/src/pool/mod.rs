@@ -19,6 +19,9 @@ use crate::{Job, Outcome, Settings, Station, Status, Trial, group_by_weights, we
 /// The most jobs whose kernels are compiled before the first of them is timed.
 const MAX_AHEAD: usize = 256;
 
+/// After this many jobs in a row end workers with no candidate to blame, the others of their weights are not tried.
+const MAX_COLLAPSES: usize = 2;
+
 /// News from a run.
 #[derive(Debug)]
 pub enum Report {
@@ -141,8 +144,16 @@ impl Worker {
             if run.workers == 1 {
                 ahead.extend(lock(&run.batches).iter().flatten().take(MAX_AHEAD).cloned());
             }
+            let mut collapses = 0;
             for (index, job) in batch.iter().enumerate() {
-                match self.settle(job, std::mem::take(&mut ahead), run, reports) {
+                let settled = if collapses < MAX_COLLAPSES {
+                    let settled = self.settle(job, std::mem::take(&mut ahead), run, reports);
+                    collapses = if self.process.is_none() { collapses + 1 } else { 0 };
+                    settled
+                } else {
+                    Ok(self.failed(job, Vec::new(), "not tried, since the shapes before it ended every worker".into()))
+                };
+                match settled {
                     _ if run.stop.load(Ordering::Relaxed) => return,
                     Ok(outcome) => drop(reports.send(Report::Done(Box::new(outcome)))),
                     Err(error) => {
@@ -154,6 +165,10 @@ impl Worker {
                 }
             }
         }
+    }
+
+    fn failed(&self, job: &Job, trials: Vec<Trial>, why: String) -> Outcome {
+        Outcome { trials, failure: Some(why), ..Outcome::empty(job.problem, self.station.info.clone()) }
     }
 
     /// Tries a job until it has an outcome. Each death bars a candidate or makes the next try careful, so it ends.
@@ -186,8 +201,7 @@ impl Worker {
                     attempt.careful = false;
                 }
                 None if attempt.careful || run.stop.load(Ordering::Relaxed) => {
-                    let outcome = Outcome::empty(job.problem, self.station.info.clone());
-                    return Ok(Outcome { trials: attempt.barred, failure: Some(detail), ..outcome });
+                    return Ok(self.failed(job, attempt.barred, detail));
                 }
                 None => {
                     tracing::warn!("{}: {detail}; trying its candidates one at a time", job.problem);

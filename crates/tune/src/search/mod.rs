@@ -184,9 +184,7 @@ fn set_up_us(backend: &dyn Backend, problem: &Problem) -> f64 {
 
 fn no_winner(trials: &[Trial]) -> String {
     match trials.iter().find(|trial| trial.status.is_failure()).or(trials.first()) {
-        Some(Trial { kernel, detail, .. }) => {
-            format!("none of its {} candidates passed; {kernel}: {detail}", trials.len())
-        }
+        Some(Trial { kernel, detail, .. }) => format!("no candidate passed; {kernel}: {detail}"),
         None => "no available kernel runs it".into(),
     }
 }

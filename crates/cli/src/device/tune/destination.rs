@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use tilehone_core::{Error, Result};
-use tilehone_tables::{Family, Origin, Tables};
+use tilehone_tables::{Family, Origin, Sheet, Table, Tables, discover};
+use tracing::subscriber::{NoSubscriber, with_default};
 
 const MODEL_FOLDER: &str = "model_configs";
 
@@ -41,6 +42,11 @@ impl Destination {
         }
     }
 
+    /// Whether this is a file among a folder's model tables that discovery would not find there.
+    pub fn is_hidden(&self) -> bool {
+        matches!(self, Self::File(file) if parent(file).ends_with(MODEL_FOLDER) && Family::of_file(file).is_none())
+    }
+
     /// Whether the row at `origin` may be replaced.
     pub fn holds(&self, origin: &Origin) -> bool {
         match self {
@@ -61,8 +67,13 @@ impl Destination {
             _ if is_model_folder => folder.join(".."),
             _ => folder.to_owned(),
         };
-        let paths: Vec<&Path> = file.into_iter().chain([folder.as_path()]).filter(|path| path.exists()).collect();
-        tables.with(&paths, preshuffle)
+        // The folder may be a scratch one, where names that discovery passes over deserve no warning.
+        let mut others = with_default(NoSubscriber::new(), || discover(&[folder])).unwrap_or_default();
+        others.retain(|other| Family::of_file(other).is_some_and(Family::is_ours));
+        others.retain(|other| file.is_none_or(|file| !same_file(file, other)));
+        let own = file.filter(|file| file.exists()).map(|file| Table::from_sheet(Sheet::read(file)?, preshuffle));
+        let own = own.transpose()?.map(Ok);
+        Ok(tables.with_tables(own.into_iter().chain(others.iter().map(|other| Table::read(other)))))
     }
 }
 

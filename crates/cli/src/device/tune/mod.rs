@@ -1,5 +1,6 @@
 //! `tilehone tune`.
 
+mod backlog;
 mod destination;
 mod farm;
 mod flags;
@@ -10,29 +11,22 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::Instant;
 
-use tilehone_core::{Error, Kernel, Libtype, Problem, Result, WeightLayout};
-use tilehone_tables::{Family, Origin, Row, Tables, shapes};
-use tilehone_tune::{Incumbent, Job, Report, Settings, Station};
+use tilehone_core::{Error, Problem, Result};
+use tilehone_tables::{Family, Origin, shapes};
+use tilehone_tune::{Report, Settings, Station};
 
-use self::destination::{Destination, same_file};
+use self::backlog::Backlog;
+use self::destination::{Destination, table_name};
 use self::flags::Devices;
 pub use self::flags::Tune;
 use self::ledger::{Entry, Ledger};
-use super::backend::{self, Operator};
+use super::backend::Operator;
 use super::columns::count;
 use super::progress::note_elapsed;
 use super::verify::{self, Verify};
 use crate::Answer;
 use crate::options::{DeviceName, DeviceOption};
 use crate::output;
-
-/// The rows that exist before a tuning.
-struct Before {
-    /// Those of `-o`, and of the tables folder that it lies in.
-    saved: Tables,
-    /// With `--compare`, all that the operators would read if they were given those too.
-    serving: Option<Tables>,
-}
 
 impl Tune {
     pub fn run(self, program: &[OsString]) -> Result<Answer> {
@@ -55,6 +49,13 @@ impl Tune {
         }
         if let Some(Destination::File(file)) = &destination {
             one_family(file, &listed)?;
+            if let Some((problem, _)) = listed.first().filter(|_| destination.iter().any(Destination::is_hidden)) {
+                let name = table_name(file, Family::of(problem));
+                output::note(format_args!(
+                    "warning: in a tables folder, {} is found only if named like {name}",
+                    file.display()
+                ));
+            }
         }
 
         let mut ledger = Ledger::new(&self)?;
@@ -64,14 +65,14 @@ impl Tune {
         for shape in &listed {
             table_for(shape).map_or(Ok(()), |table| ledger.open(&table, Family::of(&shape.0)))?;
         }
-        let before = self.before(&listed, destination.as_ref())?;
+        let backlog = Backlog::new(&self, &listed, destination.as_ref())?;
         let mut farm = farm::start(&self, program)?;
         let stations = farm.stations();
         check_libtypes(&settings, &stations)?;
 
         let (mut jobs, mut entries) = (Vec::new(), HashMap::new());
         for shape @ (problem, origin) in &listed {
-            let Some((job, row)) = self.job(*problem, &before, destination.as_ref(), &stations, &settings) else {
+            let Some((job, row)) = backlog.job(*problem, &stations, &settings) else {
                 continue;
             };
             let table = row.map(|row| row.origin.path.to_path_buf()).or_else(|| table_for(shape));
@@ -89,7 +90,7 @@ impl Tune {
                 ledger.compiled(done, of);
                 Ok(())
             }
-            Report::Done(outcome) => ledger.record(&outcome, &entries[&outcome.problem], &before.saved),
+            Report::Done(outcome) => ledger.record(&outcome, &entries[&outcome.problem], &backlog.saved),
         })?;
         drop(farm);
         ledger.end();
@@ -117,22 +118,9 @@ impl Tune {
         Ok(listed)
     }
 
-    fn before(&self, listed: &[(Problem, Origin)], destination: Option<&Destination>) -> Result<Before> {
-        let is_shuffled =
-            |problem: &Problem| matches!(problem, Problem::Gemm(p) if p.layout == WeightLayout::Preshuffled);
-        let preshuffle = listed.first().is_some_and(|(problem, _)| is_shuffled(problem));
-        let read = |base| match destination {
-            Some(destination) => destination.read_over(base, preshuffle),
-            None => Ok(base),
-        };
-        let serves = self.compare || self.run_config.is_some();
-        let serving = serves.then(|| read(Tables::load(&self.tables.tables)?)).transpose()?;
-        Ok(Before { saved: read(Tables::default())?, serving })
-    }
-
     /// `--run_config` without a table.
     fn run_shapes(&self, listed: &[(Problem, Origin)], to: Option<&Destination>, start: Instant) -> Result<Answer> {
-        let Before { saved, serving } = self.before(listed, to)?;
+        let Backlog { saved, serving, .. } = Backlog::new(self, listed, to)?;
         let operator = Operator::open(self.one_device(), &serving.unwrap_or_default())?;
         let target = &operator.backend().info().target;
         let mut problems: Vec<Problem> = listed.iter().map(|&(problem, _)| problem).collect();
@@ -142,53 +130,6 @@ impl Tune {
             return Ok(Answer::Yes);
         }
         verify::run_shapes(&operator, &problems, self.format, start)
-    }
-
-    /// What is left to do for a shape, and the row of the destination that it would replace or stand beside.
-    fn job<'a>(
-        &self,
-        problem: Problem,
-        before: &'a Before,
-        destination: Option<&Destination>,
-        stations: &[Station],
-        settings: &Settings,
-    ) -> Option<(Job, Option<&'a Row>)> {
-        let mut job = Job { compare: self.compare, ..Job::new(problem) };
-        job.fallback |= self.fallback;
-        let is_ours = |row: &&Row| destination.is_some_and(|destination| destination.holds(&row.origin));
-        let (mut own_row, mut present, mut whole) = (None, false, false);
-        for Station { info, libtypes } in stations {
-            let target = &info.target;
-            let fits =
-                |kernel: &Kernel| backend::catalog(target).is_ok_and(|c| c.fits(target, &problem, kernel).is_ok());
-            let [winner, fallback] = [false, true].map(|fallback| before.saved.get(target, &problem, fallback));
-            // A row whose kernel has left the registry serves nothing, so its shape is tuned again.
-            own_row = own_row.or(winner.filter(is_ours));
-            job.fallback |= fallback.is_some();
-            let [winner, fallback] = [winner, fallback].map(|row| row.filter(|row| fits(&row.kernel)));
-            if let Some(winner) = winner {
-                let is_other =
-                    |libtype: &Libtype| *libtype != winner.kernel.libtype && settings.libtypes.contains(libtype);
-                present = true;
-                whole |= !job.fallback || self.compare || fallback.is_some() || !libtypes.iter().any(is_other);
-            }
-            let usable = |kernel: &Kernel| libtypes.contains(&kernel.libtype) && fits(kernel);
-            let [winner, fallback] = match &before.serving {
-                Some(serving) => [serving.lookup(target, &problem, usable).row, fallback],
-                None if self.all => [winner.filter(is_ours), fallback.filter(is_ours)],
-                None => [winner, fallback],
-            }
-            .map(|row| row.map(|row| row.kernel.clone()));
-            if job.incumbents.iter().all(|incumbent| incumbent.target != *target) {
-                job.incumbents.push(Incumbent { target: target.clone(), winner, fallback });
-            }
-        }
-        job.challenge = self.all || !present;
-        // A table that is its own shape list is retuned for this device's rows alone.
-        let lists_itself =
-            matches!(destination, Some(Destination::File(file)) if self.input.iter().any(|list| same_file(list, file)));
-        let wanted = if self.all { own_row.is_some() || !lists_itself } else { !whole };
-        wanted.then_some((job, own_row))
     }
 }
 

@@ -26,7 +26,7 @@ fn the_default_stays_unless_it_is_beaten_beyond_noise() {
 #[test]
 fn a_moe_s_winner_holds_on_skewed_routing_too() {
     let desk = Desk::with_moe("32,2048,768,128,8");
-    desk.tune("timed500x500,timed300x700,timed400x450", "").exits(0);
+    desk.tune("alone,timed500x500,timed300x700,timed400x450", "").exits(0);
     assert_eq!(winner(&desk, "kernelName1"), "timed400x450");
     assert_eq!(desk.statuses("timed300x700"), ["lost"]);
 }

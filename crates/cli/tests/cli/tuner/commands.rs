@@ -82,6 +82,16 @@ fn a_shape_that_another_table_of_the_folder_has_is_not_tuned_again() {
 }
 
 #[test]
+fn a_name_that_discovery_would_miss_is_pointed_out_only_where_that_matters() {
+    let desk = Desk::with_gemms([1]);
+    let ran = desk.run(QUICK, "tune -i shapes.csv -o tables/model_configs/dsv4_tuned_gemm.csv").exits(0);
+    says(&ran.stderr, "named like dsv4_a8w8_blockscale_tuned_gemm.csv");
+    for _ in 0..2 {
+        assert!(!desk.run(QUICK, "tune -i shapes.csv -o my_tuned.csv").exits(0).stderr.contains("warning"));
+    }
+}
+
+#[test]
 fn fallback_adds_only_the_missing_row() {
     let desk = Desk::with_gemms([4]);
     desk.tune("timed500x500", "").exits(0);

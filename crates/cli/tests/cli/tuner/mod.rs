@@ -4,6 +4,7 @@
 
 mod choosing;
 mod commands;
+mod devices;
 mod flags;
 mod survival;
 

@@ -96,11 +96,29 @@ fn a_moe_that_is_wrong_in_one_token_is_not_chosen() {
 }
 
 #[test]
+fn a_shape_with_no_correct_candidate_gets_no_row() {
+    let desk = Desk::with_gemms([1, 2]);
+    let ran = desk.tune(&format!("alone,zeros,{QUICK}@2"), "").exits(1);
+    says(&ran.stderr, "shapes.csv:2: M=1 N=256 K=256 gets no row: no candidate passed");
+    assert_eq!(tokens(&desk), [2]);
+}
+
+#[test]
 fn a_shape_too_large_for_memory_fails_alone() {
     let desk = Desk::new();
     desk.write("shapes.csv", "M,N,K\n1,16777216,16777216\n1,256,256\n");
     says(&desk.tune(QUICK, "").exits(1).stderr, "shapes.csv:2: M=1 N=16777216 K=16777216 gets no row: cannot allocate");
     assert_eq!(desk.column("table.csv", "N"), ["256"]);
+}
+
+#[test]
+fn shapes_that_end_every_worker_fail_without_a_candidate_being_blamed() {
+    let desk = Desk::with_gemms(1..=4);
+    let ran = desk.tune("reference", "").exits(1);
+    says(&ran.stdout, "0 shapes saved, 0 tuned already, 4 failed");
+    says(&ran.stderr, "M=2 N=256 K=256 gets no row: the worker ended with signal: 6");
+    says(&ran.stderr, "M=3 N=256 K=256 gets no row: not tried");
+    assert!(!ran.stderr.contains("is out"));
 }
 
 #[test]
