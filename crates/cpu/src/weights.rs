@@ -66,15 +66,16 @@ pub struct Weights<'a> {
 }
 
 impl<'a> Weights<'a> {
-    /// Block `block` of `row`. Rows past the end repeat the last, so tiles need no ragged edge.
+    /// Rows past the end repeat the last, so tiles need no ragged edge.
     #[inline(always)]
-    pub fn block(&self, row: usize, block: usize) -> Block<'a> {
+    pub fn row(&self, row: usize) -> Row<'a> {
         let (row, kind) = (row.min(self.rows - 1), self.kind);
-        let (tile, within) = (row / kind.interleave(), row % kind.interleave());
-        let start = (tile * self.blocks + block) * kind.block_bytes() * kind.interleave() + within * PIECE;
-        let span = (kind.block_bytes() - PIECE) * kind.interleave() + PIECE;
-        let scales = if kind.is_mx() { self.scales[row * self.blocks + block] } else { [0; GROUPS] };
-        Block { kind, codes: &self.codes[start..][..span], scales }
+        let tile_bytes = self.blocks * kind.block_bytes() * kind.interleave();
+        let codes = &self.codes[row / kind.interleave() * tile_bytes + row % kind.interleave() * PIECE..];
+        // Every row gets the same length, so that one bounds check serves several.
+        let codes = &codes[..tile_bytes - (kind.interleave() - 1) * PIECE];
+        let scales = if kind.is_mx() { &self.scales[row * self.blocks..][..self.blocks] } else { &[] };
+        Row { kind, codes, scales }
     }
 
     /// The scale that decoding leaves out.
@@ -84,13 +85,31 @@ impl<'a> Weights<'a> {
     }
 }
 
+/// One row of a matrix.
+#[derive(Debug, Clone, Copy)]
+pub struct Row<'a> {
+    kind: Kind,
+    codes: &'a [u8],
+    scales: &'a [[u8; GROUPS]],
+}
+
+impl<'a> Row<'a> {
+    #[inline(always)]
+    pub fn block(&self, block: usize) -> Block<'a> {
+        let kind = self.kind;
+        let span = (kind.block_bytes() - PIECE) * kind.interleave() + PIECE;
+        let codes = &self.codes[block * kind.block_bytes() * kind.interleave()..][..span];
+        Block { kind, codes, scales: if kind.is_mx() { &self.scales[block] } else { &[0; GROUPS] } }
+    }
+}
+
 /// 128 codes of one row.
 #[derive(Debug, Clone, Copy)]
 pub struct Block<'a> {
     pub kind: Kind,
     pub codes: &'a [u8],
     /// E8M0, in the MX formats.
-    pub scales: [u8; GROUPS],
+    pub scales: &'a [u8; GROUPS],
 }
 
 impl Block<'_> {

@@ -105,7 +105,7 @@ impl<I: Isa> Engine for I {
             #[inline(always)]
             || {
                 for (index, (codes, out)) in codes.chunks(BLOCK).zip(blocks).enumerate() {
-                    let block = Block { kind: Kind::Fp8, codes: &padded(codes), scales: [0; GROUPS] };
+                    let block = Block { kind: Kind::Fp8, codes: &padded(codes), scales: &[0; GROUPS] };
                     decode_block(*self, &block, out);
                     out[I::VECTORS] = self.splat(scale(index) * I::unit(Kind::Fp8));
                 }
@@ -127,7 +127,7 @@ impl<I: Isa> Engine for I {
                     let (mut codes, mut scales) = ([0; BLOCK], [0; GROUPS]);
                     codes::quantize(scheme, &padded(values), BLOCK, &mut codes, &mut scales);
                     let kind = Kind::new(scheme.format(), WeightLayout::Plain);
-                    decode_block(*self, &Block { kind, codes: &codes, scales }, out);
+                    decode_block(*self, &Block { kind, codes: &codes, scales: &scales }, out);
                     let scale = if kind.is_mx() { 1.0 } else { f32::from_le_bytes(scales) };
                     out[I::VECTORS] = self.splat(scale * I::unit(kind));
                 }

@@ -2,7 +2,7 @@
 //!
 //! So weights need no transposing, whatever their format; the tokens and the sums, which are smaller, do. For each
 //! slice of K, the tile's tokens are transposed into strips of `LANES`, which stay in L2. Then `R` rows of weights at a
-//! time are decoded into L1 and meet every strip, three strips per register tile.
+//! time are decoded into L1 and meet every strip, two or three to a register tile.
 
 use std::ops::Range;
 
@@ -47,9 +47,9 @@ pub fn multiply<I: Isa, const R: usize>(
                 let mut strip = 0;
                 while strip < strip_count {
                     // Four strips go as two and two: one alone has too few sums to hide the latency.
-                    strip += match strip_count - strip {
-                        1 => panel.accumulate::<R, 1>(strips, strip, sums),
-                        2 | 4 => panel.accumulate::<R, 2>(strips, strip, sums),
+                    strip += match (strip_count - strip, I::PANEL_STRIPS) {
+                        (1, _) => panel.accumulate::<R, 1>(strips, strip, sums),
+                        (2 | 4, _) | (_, 2) => panel.accumulate::<R, 2>(strips, strip, sums),
                         _ => panel.accumulate::<R, 3>(strips, strip, sums),
                     };
                 }
@@ -126,14 +126,18 @@ fn decode_panel<I: Isa, const R: usize>(
                 #[inline(always)]
                 |kind| {
                     let weights = Weights { kind, ..*weights };
-                    for ((block, panel), scale) in blocks.zip(panel.chunks_exact_mut(R * I::VECTORS)).zip(&mut scales) {
+                    for (block, scale) in blocks.clone().zip(&mut scales) {
                         *scale = weights.block_scale(row, block) * I::unit(kind);
-                        for (row, out) in (row..).zip(panel.chunks_exact_mut(I::VECTORS)) {
-                            decode_block(isa, &weights.block(row, block), out);
-                            let (next, mingled) = (row + (2 * R).max(kind.interleave()), kind.interleave());
-                            let start = (next / mingled * weights.blocks + block) * mingled + next % mingled;
-                            for line in 0..kind.block_bytes() / LINE_BYTES {
-                                isa.prefetch(weights.codes, start * kind.block_bytes() + line * LINE_BYTES);
+                    }
+                    for index in 0..R {
+                        let (codes, mingled) = (weights.row(row + index), kind.interleave());
+                        let next = row + index + (2 * R).max(mingled);
+                        let ahead = next / mingled * mingled * weights.blocks + next % mingled;
+                        for block in blocks.clone() {
+                            let out = &mut panel[((block - blocks.start) * R + index) * I::VECTORS..];
+                            decode_block(isa, &codes.block(block), out);
+                            for line in (0..kind.block_bytes()).step_by(LINE_BYTES) {
+                                isa.prefetch(weights.codes, (ahead + block * mingled) * kind.block_bytes() + line);
                             }
                         }
                     }
@@ -165,8 +169,8 @@ impl<I: Isa> Panel<'_, I> {
             #[inline(always)]
             move || {
                 let depth = I::VECTORS * I::LANES;
-                for (block, (words, &scale)) in words.chunks_exact(R * depth).zip(scales).enumerate() {
-                    let mut tokens = [strips; S];
+                for (block, &scale) in scales.iter().enumerate() {
+                    let (words, mut tokens) = (&words[block * R * depth..][..R * depth], [strips; S]);
                     for s in 0..S {
                         tokens[s] = &strips[((first + s) * SLICE_BLOCKS + block) * strip_block::<I>()..][..=depth];
                     }

@@ -73,14 +73,17 @@ fn dots<I: Isa, const R: usize, const T: usize>(
     let row_bytes = weights.blocks * kind.block_bytes();
     // These rows are read side by side, but the next are fetched in address order, which memory serves faster.
     let ahead = row * row_bytes + AHEAD_BYTES.max(R.max(kind.interleave()) * row_bytes);
-    let mut totals = [[zero; T]; R];
+    let (mut totals, mut rows) = ([[zero; T]; R], [weights.row(row); R]);
+    for r in 1..R {
+        rows[r] = weights.row(row + r);
+    }
     for block in 0..weights.blocks {
         for line in 0..R * kind.block_bytes() / LINE_BYTES {
             isa.prefetch(weights.codes, ahead + block * R * kind.block_bytes() + line * LINE_BYTES);
         }
-        let (mut codes, mut operands) = ([weights.block(row, block); R], tokens);
+        let (mut codes, mut operands) = ([rows[0].block(block); R], tokens);
         for r in 1..R {
-            codes[r] = weights.block(row + r, block);
+            codes[r] = rows[r].block(block);
         }
         for t in 0..T {
             operands[t] = &tokens[t][block * (I::VECTORS + 1)..][..=I::VECTORS];

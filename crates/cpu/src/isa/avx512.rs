@@ -68,8 +68,8 @@ impl Avx512Bf16 {
     fn e2m1(self, codes: [u8; 16], scale: u8) -> __m512 {
         // SAFETY: `self` proves that the CPU has these instructions.
         unsafe {
-            let bytes = _mm512_cvtepu8_epi32(cast(codes));
-            let nibbles = _mm512_or_si512(bytes, _mm512_slli_epi32::<12>(bytes));
+            let bit_offsets = _mm512_set1_epi64(0x000C_0008_0004_0000);
+            let nibbles = _mm512_multishift_epi64_epi8(bit_offsets, _mm512_cvtepu16_epi64(cast(codes)));
             cast(_mm512_permutexvar_epi16(nibbles, _mm512_broadcast_i64x4(cast(SCALED_E2M1[usize::from(scale)]))))
         }
     }
@@ -91,6 +91,7 @@ impl Isa for Avx512Bf16 {
     type Vector = __m512;
     const DEPTH: usize = 2;
     const PANEL_ROWS: usize = 8;
+    const PANEL_STRIPS: usize = 3;
 
     #[inline(always)]
     fn enter<T>(self, work: impl FnOnce() -> T) -> T {

@@ -32,6 +32,8 @@ pub trait Isa: Copy + Send + Sync {
     const VECTORS: usize = BLOCK / Self::DEPTH / Self::LANES;
     /// Weight rows in the panel kernel's register tile: 4 or 8.
     const PANEL_ROWS: usize = 4;
+    /// Vectors of tokens in that tile: 2, or 3 where there are 32 registers.
+    const PANEL_STRIPS: usize = 2;
 
     /// Runs `work`, which must be `#[inline(always)]`, compiled for this instruction set.
     fn enter<T>(self, work: impl FnOnce() -> T) -> T;
