@@ -13,10 +13,10 @@ from ._tensors import (
     FLOATS,
     FP8,
     HALVES,
-    aligned,
     blocks,
     check,
     check_shape,
+    constant,
     dense,
     f32_scales,
     needs_dispatcher,
@@ -72,7 +72,7 @@ def pack_linear(w: Tensor, w_scale: Tensor) -> PackedLinear:
     check_shape("w_scale", scale, blocks(n), blocks(k))
     weight = w.new_empty((n, blocks(k) * BLOCK))
     _native.pack_linear(device(ordinal), stream_of(ordinal), (n, k), dense(w, ordinal), weight)
-    return PackedLinear(weight, scale, k)
+    return PackedLinear(constant(weight), constant(scale), k)
 
 
 def linear(
@@ -250,8 +250,6 @@ def _run(
         if scales.shape != (m, k_blocks):
             check_shape("x_scale", scales, *x.shape[:-1], k_blocks)
             scales = scales.reshape(m, k_blocks)
-        # A conversion or an aligned copy keeps the order of the elements in memory, but closes any gaps.
-        scales = aligned(scales, ordinal)
         values, strides = None, scales.stride()
         if preshuffled:
             if x_scale.is_contiguous():

@@ -20,6 +20,7 @@ from ._tensors import (
     blocks,
     check,
     check_shape,
+    constant,
     dense,
     f32_scales,
     is_capturing,
@@ -157,7 +158,7 @@ def pack_into(
     layout = tuple(_native.expert_layout(opened, stream, weights, sizes, checkpoint))
     data = old.data if old is not None and old.layout == layout else w1.new_empty(layout[-1], dtype=torch.uint8)
     _native.pack_experts(opened, stream, weights, layout, checkpoint, data)
-    return PackedExperts(data, weights, layout, data.device.type)
+    return PackedExperts(constant(data), weights, layout, data.device.type)
 
 
 def moe(

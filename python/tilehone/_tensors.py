@@ -72,8 +72,11 @@ def check_shape(name: str, tensor: Tensor, *needed: int) -> None:
         raise wrong_shape(name, tensor, *needed)
 
 
-def aligned(tensor: Tensor, ordinal: int) -> Tensor:
-    return tensor.clone() if ordinal >= 0 and tensor.data_ptr() % _GPU_ALIGNMENT else tensor
+def constant(tensor: Tensor) -> Tensor:
+    """Tells Inductor's CUDA graphs that a packed weight stays put, or they would copy it before every replay."""
+    # What `torch._dynamo.mark_static_address` does, without the seconds that importing it takes.
+    tensor._dynamo_static_input_type = "unguarded"  # type: ignore[attr-defined]
+    return tensor
 
 
 def dense(tensor: Tensor, ordinal: int) -> Tensor:
