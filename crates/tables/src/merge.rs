@@ -66,8 +66,15 @@ pub fn merge(tables: &[Table]) -> Result<Merged> {
 fn winners(rows: &[TableRow<'_>]) -> Vec<bool> {
     let mut wins = vec![true; rows.len()];
     let mut best = HashMap::new();
-    let time = |position: usize| rows[position].us().unwrap_or(f64::INFINITY);
+    let is_short = |row: &TableRow<'_>| {
+        row.record.cells.len() < row.table.sheet().columns().len() && !row.table.is_whole(&row.record)
+    };
+    // A row that was cut short may have lost digits of its time, so it beats no other.
+    let time = |position: usize| rows[position].us().filter(|_| !is_short(&rows[position])).unwrap_or(f64::INFINITY);
     for (position, row) in rows.iter().enumerate() {
+        if is_short(row) {
+            tracing::warn!("{}", row.table.sheet().wrong_width(&row.record));
+        }
         match best.entry((&row.target, &row.key, row.is_fallback())) {
             Entry::Vacant(free) => drop(free.insert(position)),
             Entry::Occupied(mut held) => {

@@ -15,6 +15,8 @@ use crate::text::{self, Charset, Line, quoted};
 const DELIMITERS: [u8; 5] = *b",;\t| ";
 /// How far down the header may be, and over how many lines a quoted cell may run.
 const LOOK_AHEAD: usize = 32;
+/// As many as a spreadsheet has.
+const MAX_COLUMNS: usize = 16384;
 
 /// A CSV file. The header may lie under a title, and may spell its names in any letter case and order.
 #[derive(Debug, Clone)]
@@ -63,6 +65,10 @@ impl Sheet {
     pub(crate) fn from_text(path: &Path, text: String, charset: Charset) -> Result<Self> {
         text::check_line_lengths(path, &text)?;
         let (header_line, delimiter, columns) = find_header(&text).unwrap_or((0, b',', Vec::new()));
+        if columns.len() > MAX_COLUMNS {
+            let header = Origin { path: path.into(), line: header_line };
+            return Err(header.error(format_args!("the header is over the limit of {MAX_COLUMNS} columns")));
+        }
         Ok(Self { path: path.into(), text, charset, delimiter, header_line, columns })
     }
 
@@ -193,7 +199,7 @@ fn find_header(text: &str) -> Option<(usize, u8, Vec<String>)> {
     for line in text::lines(text).filter(|line| !trim(line.text).is_empty()).take(LOOK_AHEAD) {
         for delimiter in DELIMITERS {
             let names = split(line.text.trim_start_matches('#'), delimiter);
-            let known = names.iter().filter(|name| Kind::known(name).is_some()).count();
+            let known = names.iter().take(MAX_COLUMNS).filter(|name| Kind::known(name).is_some()).count();
             // A title is words between spaces too, so there every word must be a column's name.
             let known = if delimiter == b' ' && known < names.len() { 0 } else { known };
             if best.is_none() || known > most_known {

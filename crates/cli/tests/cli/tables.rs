@@ -118,6 +118,10 @@ fn check_speaks_like_a_compiler_and_to_github() {
     assert!(folder.run("check ./t --format github").exits(1).stdout.starts_with(&annotation));
     assert!(folder.run("check .").exits(2).stderr.contains("no CSV file"));
     folder.run("check absent").exits(2);
+    folder.write("any.txt", &folder.read(&format!("t/{FILE}")));
+    assert!(folder.run("check any.txt").exits(1).stdout.contains("any.txt:3"));
+    folder.write("untuned.csv", "M,N,K\n");
+    assert!(folder.run("check untuned.csv").exits(2).stderr.contains("shape list"));
 }
 
 #[test]
@@ -172,6 +176,9 @@ fn merge_keeps_the_faster_row_unites_headers_and_leaves_its_inputs() {
 
     assert!(folder.run("merge a.csv b.csv -o ./a.csv").exits(2).stderr.contains("one of the inputs"));
     assert_eq!((folder.read("a.csv"), folder.read("b.csv")), (first.clone(), second.into()));
+    folder.write("cut.csv", &format!("{HEADER}\ngfx950,256,1,512,256,ck,7,0,1"));
+    assert!(folder.run("merge a.csv cut.csv -o m.csv").exits(0).stderr.contains("cut.csv:2: the row has 9 cells"));
+    assert_eq!(folder.read("m.csv"), first);
     folder.write("b.csv", &(first + "gfx950,256,x\n"));
     assert!(folder.run("merge a.csv b.csv -o lost.csv").exits(2).stderr.contains("b.csv:4: M is `x`"));
 }

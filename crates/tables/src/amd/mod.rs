@@ -3,7 +3,7 @@
 mod merged;
 mod rules;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -226,8 +226,8 @@ impl Tables {
                 format!("{kernels} from the row{tokens} ({})", row.origin).trim_start().to_owned()
             }
             (None, None) => {
-                let mut tried: Vec<_> = rules::tries(key).iter().map(|(_, tokens)| tokens.to_string()).collect();
-                tried.dedup();
+                let tried: BTreeSet<usize> = rules::tries(key).into_iter().map(|(_, tokens)| tokens).collect();
+                let tried: Vec<String> = tried.iter().map(usize::to_string).collect();
                 let tried = column.map(|column| format!(" at {column}={}", tried.join(" or "))).unwrap_or_default();
                 let near = self.nearest(target, key, expert_mask).map(|near| near.to_string());
                 format!("no row{tried}; {}", near.unwrap_or_else(|| "the tables have no row of this family".into()))

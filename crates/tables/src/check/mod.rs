@@ -19,7 +19,8 @@ use self::keys::Keys;
 use self::registry::Registry;
 use self::row::RowRules;
 use crate::discover::{MODEL_FOLDER, csv_files, file_name, is_csv, is_shape_list};
-use crate::{Family, text};
+use crate::origin::file_error;
+use crate::{Family, Sheet, text};
 
 const REGISTRY_FILE: &str = "registry.csv";
 
@@ -31,8 +32,8 @@ pub struct Tree {
     files: BTreeMap<String, Vec<u8>>,
     /// Whether the root itself holds the models' tables.
     is_flat: bool,
-    /// The one file, if that was given in place of a folder.
-    only: Option<String>,
+    /// The one file and its family, if that was given in place of a folder.
+    only: Option<(String, Family)>,
     has_csv: bool,
 }
 
@@ -45,7 +46,12 @@ impl Tree {
     /// Reads a folder and its `model_configs/`, or one file.
     pub fn read(path: &Path) -> Result<Self> {
         let tree = if path.is_file() {
-            Self { is_flat: true, only: Some(file_name(path).into()), ..Self::new(path.parent().unwrap_or(path)) }
+            if is_shape_list(path) {
+                return Err(file_error(path, "this is a shape list, and only tuned tables are checked"));
+            }
+            let by_header = || Sheet::read(path).map(|sheet| Family::of_header(&sheet, false));
+            let family = Family::of_file(path).map_or_else(by_header, Ok)?;
+            Self { only: Some((file_name(path).into(), family)), ..Self::new(path.parent().unwrap_or(path)) }
         } else {
             let is_flat = std::fs::canonicalize(path).is_ok_and(|root| root.ends_with(MODEL_FOLDER));
             Self { is_flat, ..Self::new(path) }
@@ -65,14 +71,14 @@ impl Tree {
 
     fn filled(mut self, path: &Path) -> Result<Self> {
         let files = match self.only.clone().filter(|_| path.is_file()) {
-            Some(name) => vec![(name, path.to_owned())],
+            Some((name, _)) => vec![(name, path.to_owned())],
             None => {
                 let name = |file: &Path| file.strip_prefix(path).unwrap_or(file).to_string_lossy().into_owned();
                 csv_files(path)?.into_iter().map(|file| (name(&file), file)).collect()
             }
         };
         for (name, file) in files {
-            self.has_csv |= is_csv(Path::new(&name));
+            self.has_csv = true;
             if self.holds(&name) {
                 self.insert(name, text::read_bytes(&file)?);
             }
@@ -90,7 +96,7 @@ impl Tree {
         let path = Path::new(name);
         let is_placed =
             path.parent().is_some_and(|folder| folder == Path::new("") || folder == Path::new(MODEL_FOLDER));
-        is_placed && is_csv(path) && !is_shape_list(path) && self.only.as_ref().is_none_or(|only| only == name)
+        self.only.as_ref().map_or(is_placed && is_csv(path) && !is_shape_list(path), |(only, _)| only == name)
     }
 
     /// Adds a file by its path from the root.
@@ -109,6 +115,9 @@ impl Tree {
     }
 
     fn picks(&self, family: Family, name: &str) -> bool {
+        if let Some((_, its_family)) = self.only {
+            return family == its_family;
+        }
         let Some(stem) = name.strip_suffix(".csv") else { return false };
         match stem.split_once('/') {
             Some((_, stem)) => stem.contains(family.name()),

@@ -30,7 +30,7 @@ fn a_gemm_tries_its_own_m_then_the_fine_then_the_coarse() {
         [(Step::Exact, Some(4)), (Step::Fine, Some(16)), (Step::Coarse, Some(512)), (Step::Miss, None)]
     );
     let why = tables.explain(&target("gfx942", 304), &Key::from(&gemm(3)), false);
-    assert!(why.contains("no row at M=3 or 16 or 4") && why.contains("gfx is gfx950, not gfx942"), "{why}");
+    assert!(why.contains("no row at M=3 or 4 or 16") && why.contains("gfx is gfx950, not gfx942"), "{why}");
 }
 
 #[test]

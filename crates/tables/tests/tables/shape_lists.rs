@@ -67,6 +67,7 @@ fn files_lines_and_sizes_past_the_limits_are_refused() {
         format!("M,N,K\n{}\n", "1".repeat(MAX_LINE_BYTES + 1)),
         "list.csv:2: the line is over the limit of 1 MB",
     );
+    assert_refused(format!("M,N,K{}\n", ",".repeat(20_000)), "over the limit of 16384 columns");
     assert_refused("M,N,K\n2000000000,2000000000,2000000000\n", "overflows 64 bits");
     assert_refused("M,N,K\n1,99999999999999999999,1\n", "must be from 1 to 2147483647");
     assert_refused("M,N,K\n1,16777217,1\n", "list.csv:2: N is 16777217");
