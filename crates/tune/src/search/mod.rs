@@ -101,6 +101,10 @@ impl<'a> Tuner<'a> {
             outcome.fallback = contest.pick(outside(&candidates, serving), old, Effort::Fallback)?;
         }
         outcome.trials = contest.into_trials();
+        // A kernel that is wrong may have written anywhere, so the next shape gets new weights.
+        if outcome.trials.iter().any(|trial| trial.status == Status::Wrong) {
+            self.testbed = Testbed::for_timing(backend);
+        }
         outcome.failure = serving.is_none().then(|| no_winner(&outcome.trials));
         Ok(outcome)
     }
