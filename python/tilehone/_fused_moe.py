@@ -153,7 +153,7 @@ def fused_moe(
 
 def _number(member: Any) -> int:
     """The value of one of our enums, of AITER's own, or of a plain integer."""
-    number: int = getattr(member, "value", member)
+    number: int = member if isinstance(member, int) else getattr(member, "value", member)
     return number
 
 

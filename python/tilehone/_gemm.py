@@ -43,6 +43,10 @@ class PackedLinear:
     """`[ceil(N/128), ceil(K/128)]` f32."""
     in_features: int
 
+    def __post_init__(self) -> None:
+        if not torch.compiler.is_compiling():
+            _check_packed(self.weight, self.scale)
+
     @property
     def out_features(self) -> int:
         return self.weight.shape[0]
@@ -149,24 +153,44 @@ def _linear(
     bias: Tensor | None,
     dtype: torch.dtype | None,
 ) -> Tensor:
-    ordinal = ordinal_of("packed", w)
-    check("packed", w_scale, ordinal, _F32)
-    if w.dtype is not FP8 or dense(w, ordinal) is not w or dense(w_scale, ordinal) is not w_scale:
-        raise refusal("packed", "does not hold what pack_linear makes")
-    if x_scale is None and isinstance(x, Tensor) and x.dtype is FP8:
+    """`w` and `w_scale` are what `pack_linear` makes."""
+    ordinal = w.get_device()
+    if x_scale is not None:
+        check("x", x, ordinal, _CODES)
+    elif getattr(x, "dtype", None) is FP8:
         raise refusal("x_scale", "is missing, but x is already quantised")
-    check("x", x, ordinal, HALVES if x_scale is None else _CODES)
-    shape = x.shape
+    else:
+        check("x", x, ordinal, HALVES)
+    shape, n = x.shape, w.shape[0]
     if not shape or shape[-1] != k:
         raise wrong_shape("x", x, "...", k)
-    n = w.shape[0]
     if bias is not None:
         check("bias", bias, ordinal, FLOATS)
         check_shape("bias", bias, n)
         bias = dense(bias, ordinal)
-    out = _linear_output(x, x_scale, w, w_scale, k, bias, dtype)
+    out = _output(x, shape, n, dtype or (x.dtype if x_scale is None else torch.bfloat16))
     _run(ordinal, dense(x, ordinal), x_scale, w, w_scale, bias, out, (x.numel() // k, n, k), False, True)
     return out
+
+
+def _checked_linear(
+    x: Tensor,
+    x_scale: Tensor | None,
+    w: Tensor,
+    w_scale: Tensor,
+    k: int,
+    bias: Tensor | None,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    _check_packed(w, w_scale)
+    return _linear(x, x_scale, w, w_scale, k, bias, dtype)
+
+
+def _check_packed(w: Tensor, w_scale: Tensor) -> None:
+    ordinal = ordinal_of("packed", w)
+    check("packed", w_scale, ordinal, _F32)
+    if w.dtype is not FP8 or dense(w, ordinal) is not w or dense(w_scale, ordinal) is not w_scale:
+        raise refusal("packed", "does not hold what pack_linear makes")
 
 
 def _linear_output(
@@ -178,9 +202,7 @@ def _linear_output(
     bias: Tensor | None,
     dtype: torch.dtype | None,
 ) -> Tensor:
-    if dtype is None:
-        dtype = x.dtype if x_scale is None else torch.bfloat16
-    return _output(x, w, dtype)
+    return _output(x, x.shape, w.shape[0], dtype or (x.dtype if x_scale is None else torch.bfloat16))
 
 
 def _gemm(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype, preshuffled: bool) -> Tensor:
@@ -194,20 +216,21 @@ def _gemm_into(
     if x.dtype is not FP8:
         raise wrong_dtype("XQ", x.dtype, _CODES)
     check("WQ", w, ordinal, _CODES)
-    if w.dim() != 2 or not w.numel():
+    shape, weight_shape = x.shape, w.shape
+    if len(weight_shape) != 2 or 0 in weight_shape:
         raise wrong_shape("WQ", w, "N", "K")
-    n, k = w.shape
+    n, k = weight_shape
     if k % BLOCK:
         raise refusal("WQ", f"has K={k}, but must have a multiple of {BLOCK}; pack_linear and linear take any K")
-    if not x.dim() or x.shape[-1] != k or (preshuffled and x.dim() != 2):
+    if not shape or shape[-1] != k or (preshuffled and len(shape) != 2):
         raise wrong_shape("XQ", x, "M", k)
     if x_scale is None:
         raise refusal("x_scale", "is missing")
     w_scale = dense(f32_scales("w_scale", w_scale, ordinal), ordinal)
     check_shape("w_scale", w_scale, blocks(n), k // BLOCK)
     if out is not None:
-        _check_out(out, (x.shape[0], n), dtype, x.device)
-    direct = out if out is not None and dense(out, ordinal) is out else _output(x, w, dtype)
+        _check_out(out, (shape[0], n), dtype, x.device)
+    direct = out if out is not None and dense(out, ordinal) is out else _output(x, shape, n, dtype)
     size = (x.numel() // k, n, k)
     _run(ordinal, dense(x, ordinal), x_scale, dense(w, ordinal), w_scale, None, direct, size, preshuffled, False)
     return direct if out is None or direct is out else out.copy_(direct)
@@ -221,11 +244,11 @@ def _check_out(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, place: t
     check_shape("out", out, *shape)
 
 
-def _output(x: Tensor, w: Tensor, dtype: torch.dtype) -> Tensor:
+def _output(x: Tensor, shape: torch.Size, n: int, dtype: torch.dtype) -> Tensor:
     if dtype not in HALVES:
         raise wrong_dtype("dtype", dtype, HALVES)
-    *lead, _ = x.shape
-    return x.new_empty(*lead, w.shape[0], dtype=dtype)
+    # Slicing a `Size`, or passing sizes as one tuple, costs half a microsecond.
+    return x.new_empty(shape[0], n, dtype=dtype) if len(shape) == 2 else x.new_empty(*shape[:-1], n, dtype=dtype)
 
 
 def _run(
@@ -264,10 +287,12 @@ def _run(
     plan.run(stream_of(ordinal), x, x_scale, w, w_scale, bias, out, workspace(x, plan.workspace_bytes))
 
 
-_linear_operator = torch.library.custom_op("tilehone::linear", _linear, mutates_args=())
+_linear_operator = torch.library.custom_op("tilehone::linear", _checked_linear, mutates_args=())
 _linear_operator.register_fake(_linear_output)
 # A compiler must not restride the scales: for pre-shuffled weights, their strides decide what they mean.
 _gemm_operator = torch.library.custom_op(
     "tilehone::gemm_a8w8_blockscale", _gemm, mutates_args=(), tags=(torch.Tag.needs_exact_strides,)
 )
-_gemm_operator.register_fake(lambda XQ, WQ, x_scale, w_scale, dtype, preshuffled: _output(XQ, WQ, dtype))
+_gemm_operator.register_fake(
+    lambda XQ, WQ, x_scale, w_scale, dtype, preshuffled: _output(XQ, XQ.shape, WQ.shape[0], dtype)
+)

@@ -46,14 +46,14 @@ def _outputs(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
         raise wrong_shape("x", x, "...", "N, K" if scheme == "fp8_128x128" else "K")
     *lead, k = x.shape
     if scheme == "fp8_1x128":
-        return x.new_empty(x.shape, dtype=FP8), x.new_empty((*lead, blocks(k)), dtype=torch.float32)
+        return x.new_empty(*lead, k, dtype=FP8), x.new_empty(*lead, blocks(k), dtype=torch.float32)
     if scheme == "fp8_128x128":
         scales = x.new_empty((*lead[:-1], blocks(lead[-1]), blocks(k)), dtype=torch.float32)
         return x.new_empty(x.shape, dtype=FP8), scales
     if scheme not in ("mxfp8", "mxfp4"):
         raise refusal("scheme", f"is `{scheme}`, but must be one of fp8_1x128, fp8_128x128, mxfp8, mxfp4")
     width, dtype = (k, FP8) if scheme == "mxfp8" else (blocks(k, 2), torch.uint8)
-    return x.new_empty((*lead, width), dtype=dtype), x.new_empty((*lead, blocks(k, MX_GROUP)), dtype=torch.uint8)
+    return x.new_empty(*lead, width, dtype=dtype), x.new_empty(*lead, blocks(k, MX_GROUP), dtype=torch.uint8)
 
 
 def _quantize(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,8 @@ def _quantize(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
         for index in range(len(x)):
             codes[index], scales[index] = _quantize(x[index], scheme)
     else:
-        size, tensors = (math.prod(x.shape[:-1]), x.shape[-1]), (dense(x, ordinal), codes, scales)
+        *lead, k = x.shape
+        size, tensors = (math.prod(lead), k), (dense(x, ordinal), codes, scales)
         _native.quantize(device(ordinal), stream_of(ordinal), scheme, FLOATS[x.dtype], size, tensors)
     return codes, scales
 

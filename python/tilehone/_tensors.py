@@ -4,6 +4,8 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 FP8 = torch.float8_e4m3fn
 HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -12,6 +14,7 @@ E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 BLOCK = 128
 MX_GROUP = 32
 _GPU_ALIGNMENT = 16
+_ON_AMD = torch.version.hip is not None
 
 
 def needs_dispatcher(x: Tensor) -> bool:
@@ -19,11 +22,11 @@ def needs_dispatcher(x: Tensor) -> bool:
 
     Other calls skip torch's dispatcher, which would take longer than all the rest.
     """
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return True
     if type(x) is not Tensor:
         return isinstance(x, Tensor)
-    return x.requires_grad or x.is_meta or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+    return x.requires_grad or x.is_meta or _len_torch_dispatch_stack() > 0 or _is_tracing()
 
 
 def refusal(name: str, problem: str) -> ValueError:
@@ -39,7 +42,7 @@ def ordinal_of(name: str, tensor: Tensor) -> int:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"operand `{name}`: is {type(tensor).__name__}, but must be a torch tensor")
     if tensor.is_cuda:
-        if torch.version.hip:
+        if _ON_AMD:
             raise refusal(name, "is on an AMD GPU, but tilehone runs on NVIDIA GPUs and CPUs")
         return tensor.get_device()
     if tensor.is_cpu:
@@ -49,11 +52,16 @@ def ordinal_of(name: str, tensor: Tensor) -> int:
 
 def check(name: str, tensor: Tensor, ordinal: int, dtypes: Collection[torch.dtype]) -> None:
     """Refuses a tensor on another device than the call's, or of another type."""
+    if (
+        isinstance(tensor, Tensor)
+        and tensor.dtype in dtypes
+        and (tensor.is_cpu if ordinal < 0 else tensor.is_cuda and tensor.get_device() == ordinal)
+    ):
+        return
     if ordinal_of(name, tensor) != ordinal:
         place = "cpu" if ordinal < 0 else f"cuda:{ordinal}"
         raise refusal(name, f"is on {tensor.device}, but the operator runs on {place}")
-    if tensor.dtype not in dtypes:
-        raise wrong_dtype(name, tensor.dtype, dtypes)
+    raise wrong_dtype(name, tensor.dtype, dtypes)
 
 
 def wrong_dtype(name: str, dtype: torch.dtype, dtypes: Collection[torch.dtype]) -> ValueError:
