@@ -1,5 +1,6 @@
 //! FP8 block-scale GEMM: its four families of kernels, and the choice among them.
 
+mod cost;
 mod cublaslt;
 mod mma;
 mod operands;
@@ -14,6 +15,7 @@ pub use plan::Plan;
 pub use plan::Staging;
 use tilehone_core::{Candidate, Dtype, Entry, Error, GemmProblem, Kernel, Libtype, QuantScheme, Result, Role};
 
+use self::cost::cheapest;
 use crate::catalog::Registry;
 use crate::chip::Chip;
 use crate::quantize;
@@ -76,17 +78,9 @@ impl Config {
     }
 }
 
-/// The `count` cheapest of `costs`, cheapest first.
-fn cheapest<T>(costs: impl Iterator<Item = (T, f64)>, count: usize) -> Vec<(T, f64)> {
-    let mut costs: Vec<_> = costs.collect();
-    costs.sort_by(|a, b| a.1.total_cmp(&b.1));
-    costs.truncate(count);
-    costs
-}
-
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<Candidate> {
     /// A Hopper kernel predicted to take this many times the best one's time is not worth compiling.
-    const HOPELESS: f64 = 1.4;
+    const HOPELESS: f64 = 1.35;
     let streams = stream::candidates(chip, problem).into_iter().map(|(config, us)| (Config::Stream(config), us));
     let tiles = tile::candidates(chip, problem).into_iter().map(|(config, us)| (Config::Tile(config), us));
     let mut costs = cheapest(streams.chain(tiles), 48);

@@ -1,11 +1,11 @@
 // Block-scale FP8 GEMM for few tokens. Weights take wgmma's 64-row side, so 8 tokens cost an n8 instruction rather than
 // 56 rows of padding. About one CTA per SM streams its own rows through a ring; blockIdx.y picks TOKENS tokens.
 //
-// Macros   TOKENS; MATH_WGS, one per 64 rows; BLOCKS of 128 K per stage; SHUFFLED. No size of the problem is compiled in.
+// Macros   TOKENS; MATH_WGS, one per 64 rows; BLOCKS of 128 K per stage; SHUFFLED. M, N and K are not compiled in.
 // Warps    4 * MATH_WGS warps multiply and promote. One more loads w and its scales, and one x and its scales.
 // Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per warp.
 //          gathered[i]: other ranks -> the warp that owns those 16 rows, counts bytes.
-// Order    K is rotated by the CTA's number; a split adds the owner, then other ranks in order. Results repeat bit for bit.
+// Order    K is rotated by the CTA's number, and a split adds the owner, then other ranks in order: results repeat.
 // PDL      Only constant weights are touched before the wait.
 #include "operands.cuh"
 #include "weights.cuh"
@@ -60,10 +60,10 @@ INLINE void load_weights(const Work& work, const TensorMap& map) {
   Cursor at{work};
   Ring ring;
   if (!args.constant_weights) wait_for_previous_grid();
-  ROLLED for (u32 loaded = 0; !at.done(); loaded++, at.next(), ring.next(args.stages)) {
+  ROLLED_FOR (u32 loaded = 0; !at.done(); loaded++, at.next(), ring.next(args.stages)) {
     if (loaded == args.stages && args.constant_weights && elect_one()) {
       Cursor ahead = at;
-      ROLLED for (u32 i = 0; i < args.prefetch && !ahead.done(); i++, ahead.next())
+      ROLLED_FOR (u32 i = 0; i < args.prefetch && !ahead.done(); i++, ahead.next())
         prefetch_weight_box(map, ahead.row(), ahead.block());
     }
     const u32 full = work.full(ring.stage);
@@ -82,7 +82,7 @@ INLINE void load_weights(const Work& work, const TensorMap& map) {
   copies_wait();
 }
 
-// The box has no more rows than there are tokens. Rows past it stay unwritten, and feed only columns that are not stored.
+// The box has no more rows than there are tokens. Rows past it stay unwritten, and feed no column that is stored.
 INLINE void load_tokens(const Work& work, const TensorMap& map) {
   const Args& args = work.args;
   const u32 lane = lane_id(), bytes = min(args.m, TOKENS) * (BLOCKS * 128);
@@ -91,16 +91,16 @@ INLINE void load_tokens(const Work& work, const TensorMap& map) {
   Ring ring;
   wait_for_previous_grid();
   if (args.admit_early) admit_next_grid();
-  ROLLED for (u32 loaded = 0; !at.done(); loaded++, at.next(), ring.next(args.stages)) {
+  ROLLED_FOR (u32 loaded = 0; !at.done(); loaded++, at.next(), ring.next(args.stages)) {
     const u32 full = work.full(ring.stage), block = at.block();
     if (loaded >= args.stages) barrier_wait(work.empty(ring.stage), ring.phase ^ 1);
     if (elect_one()) {
       const u32 to = work.base + args.tokens_at + ring.stage * TOKEN_BYTES;
       barrier_expect(full, bytes);
-      UNROLL for (int j = 0; j < BLOCKS; j++)
+      UNROLLED_FOR (int j = 0; j < BLOCKS; j++)
         load_box(to + j * TOKENS * 128, map, (block + j) * 128, work.first_token, full, policy);
     }
-    UNROLL for (u32 first = 0; first < BLOCKS * TOKENS; first += 32) {
+    UNROLLED_FOR (u32 first = 0; first < BLOCKS * TOKENS; first += 32) {
       const u32 i = first + lane, to = work.base + args.scales_at + ring.stage * SCALE_BYTES + 4 * i;
       if (i < BLOCKS * TOKENS) copy_f32(to, args.token_scale(work.first_token + i % TOKENS, block + i / TOKENS));
     }
@@ -117,12 +117,12 @@ INLINE bool reduce_over_cluster(const Work& work, u32 warp, float (&total)[ACC])
   const u32 inbox = work.args.inbox_at + index * others * PARTIAL_BYTES + lane_id() * 16;
   if (work.rank != owner) {
     const u32 to = in_rank(work.base + inbox + (work.rank - (work.rank > owner)) * PARTIAL_BYTES, owner);
-    UNROLL for (int j = 0; j < ACC / 4; j++) send(to + 512 * j, total + 4 * j, in_rank(work.gathered(index), owner));
+    UNROLLED_FOR (int j = 0; j < ACC / 4; j++) send(to + 512 * j, total + 4 * j, in_rank(work.gathered(index), owner));
     return false;
   }
   barrier_wait(work.gathered(index), 0);
-  ROLLED for (u32 other = 0; other < others; other++) {
-    UNROLL for (int j = 0; j < ACC / 4; j++) {
+  ROLLED_FOR (u32 other = 0; other < others; other++) {
+    UNROLLED_FOR (int j = 0; j < ACC / 4; j++) {
       const float4 part = *shared_at<float4>(inbox + other * PARTIAL_BYTES + 512 * j);
       total[4 * j] += part.x, total[4 * j + 1] += part.y, total[4 * j + 2] += part.z, total[4 * j + 3] += part.w;
     }
@@ -135,8 +135,9 @@ INLINE u32 transpose_8x8(u32 pairs) {
   return pairs;
 }
 INLINE void store_if(bool live, void* to, u32 low, u32 high) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}"
-               ::"l"(to), "r"(low), "r"(high), "r"(int(live)) : "memory");
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(to), "r"(low),
+               "r"(high), "r"(int(live))
+               : "memory");
 }
 
 // Stores a warp's 16 rows, one whole 32-byte sector per token where N allows it.
@@ -145,19 +146,22 @@ INLINE void store_rows(const Args& args, u32 first_token, u32 row, float (&total
   const u32 lane = lane_id(), g = lane / 4, q = lane % 4;
   if (args.bias) {
     const float bias[2] = {args.bias_of(row + g), args.bias_of(row + g + 8)};
-    UNROLL for (int i = 0; i < ACC; i++) total[i] += bias[i / 2 % 2];
+    UNROLLED_FOR (int i = 0; i < ACC; i++) total[i] += bias[i / 2 % 2];
   }
   if (args.n % 4) {
-    UNROLL for (int i = 0; i < ACC; i++) args.store(first_token + i / 4 * 8 + 2 * q + i % 2, row + g + i / 2 % 2 * 8, total[i]);
+    UNROLLED_FOR (int i = 0; i < ACC; i++)
+      args.store(first_token + i / 4 * 8 + 2 * q + i % 2, row + g + i / 2 % 2 * 8, total[i]);
     return;
   }
   const bool odd = lane % 2;
   u32 pairs[ACC / 2], traded[ACC / 4];
-  UNROLL for (int i = 0; i < ACC / 2; i++) pairs[i] = transpose_8x8(pack_pair(args.out_type, total[2 * i], total[2 * i + 1]));
-  UNROLL for (int j = 0; j < ACC / 4; j++) traded[j] = __shfl_xor_sync(ALL_LANES, odd ? pairs[2 * j] : pairs[2 * j + 1], 1);
+  UNROLLED_FOR (int i = 0; i < ACC / 2; i++)
+    pairs[i] = transpose_8x8(pack_pair(args.out_type, total[2 * i], total[2 * i + 1]));
+  UNROLLED_FOR (int j = 0; j < ACC / 4; j++)
+    traded[j] = __shfl_xor_sync(ALL_LANES, odd ? pairs[2 * j] : pairs[2 * j + 1], 1);
   const u32 column = row + odd * 8 + (lane & 2) * 2, token = first_token + g;
   u16* out = args.out + u64(token) * args.n + column;
-  UNROLL for (int j = 0; j < ACC / 4; j++)
+  UNROLLED_FOR (int j = 0; j < ACC / 4; j++)
     store_if(token + 8 * j < args.m && column < args.n, out + u64(8 * j) * args.n, odd ? traded[j] : pairs[2 * j],
              odd ? pairs[2 * j + 1] : traded[j]);
 }
@@ -173,30 +177,32 @@ INLINE void multiply(const Work& work, u32 warp) {
   for (u32 tile = work.first_tile; tile < args.tiles; tile += work.tile_stride) {
     const u32 row = tile * args.rows + warp * 16, second_scale = row / 128 != tile * args.rows / 128;
     float total[ACC] = {}, part[BLOCKS][ACC];
-    ROLLED for (u32 step = 0; step < args.steps; step++, ring.next(args.stages)) {
+    ROLLED_FOR (u32 step = 0; step < args.steps; step++, ring.next(args.stages)) {
       const u32 w = w_first + ring.stage * (work.weight_bytes() / 16), x = x_first + ring.stage * (TOKEN_BYTES / 16);
       barrier_wait(work.full(ring.stage), ring.phase);
-      UNROLL for (int j = 0; j < BLOCKS; j++) {
+      UNROLLED_FOR (int j = 0; j < BLOCKS; j++) {
         pin<ACC>(part[j]);
         wgmma_fence();
-        UNROLL for (int k = 0; k < 4; k++)
-          Wgmma<TOKENS>::e4m3(part[j], weight_descriptor(w + j * args.rows * 8, k), descriptor(x + j * TOKENS * 8, k), k);
+        UNROLLED_FOR (int k = 0; k < 4; k++)
+          Wgmma<TOKENS>::e4m3(part[j], weight_descriptor(w + j * args.rows * 8, k), descriptor(x + j * TOKENS * 8, k),
+                              k);
         wgmma_commit();
       }
       const u32 scales = args.scales_at + ring.stage * SCALE_BYTES;
       float2 scale[BLOCKS][ACC / 4];
-      UNROLL for (int j = 0; j < BLOCKS; j++) {
+      UNROLLED_FOR (int j = 0; j < BLOCKS; j++) {
         const float of_weights = shared_at<float>(scales + WEIGHT_SCALES_AT)[second_scale * BLOCKS + j];
-        UNROLL for (int c = 0; c < ACC / 4; c++) {
+        UNROLLED_FOR (int c = 0; c < ACC / 4; c++) {
           const float2 of_tokens = shared_at<float2>(scales)[j * ACC + 4 * c + lane % 4];
           scale[j][c] = make_float2(of_tokens.x * of_weights, of_tokens.y * of_weights);
         }
       }
-      UNROLL for (int j = 0; j < BLOCKS; j++) {
+      UNROLLED_FOR (int j = 0; j < BLOCKS; j++) {
         wgmma_wait(BLOCKS - 1 - j);
         pin<ACC>(part[j]);
         if (j == BLOCKS - 1) barrier_arrive_if(work.empty(ring.stage), lane == 0);
-        UNROLL for (int i = 0; i < ACC; i++) total[i] = fmaf(i % 2 ? scale[j][i / 4].y : scale[j][i / 4].x, part[j][i], total[i]);
+        UNROLLED_FOR (int i = 0; i < ACC; i++)
+          total[i] = fmaf(i % 2 ? scale[j][i / 4].y : scale[j][i / 4].x, part[j][i], total[i]);
       }
     }
     if (args.split_shift && !reduce_over_cluster(work, warp, total)) return;
@@ -206,12 +212,14 @@ INLINE void multiply(const Work& work, u32 warp) {
 
 // Registers are capped so that two CTAs with small rings can share an SM.
 extern "C" __global__ void __launch_bounds__(THREADS, TOKENS * BLOCKS * MATH_WGS <= 128 ? 2 : 1)
-kernel(const __grid_constant__ TensorMap w_map, const __grid_constant__ TensorMap x_map, const __grid_constant__ Args args) {
+    kernel(const __grid_constant__ TensorMap w_map, const __grid_constant__ TensorMap x_map,
+           const __grid_constant__ Args args) {
   const Work work{args};
   const u32 warp = warp_id(), lane = lane_id();
   if (warp == MATH_WARPS && elect_one()) prefetch_map(w_map), prefetch_map(x_map);
   if (warp == 0) {
-    if (lane < args.stages) barrier_init(work.full(lane), 2 + 2 * BLOCKS + 32), barrier_init(work.empty(lane), MATH_WARPS);
+    if (lane < args.stages)
+      barrier_init(work.full(lane), 2 + 2 * BLOCKS + 32), barrier_init(work.empty(lane), MATH_WARPS);
     if (args.split_shift && lane < MATH_WARPS >> args.split_shift) {
       barrier_init(work.gathered(lane), 1);
       barrier_expect(work.gathered(lane), ((1 << args.split_shift) - 1) * PARTIAL_BYTES);

@@ -5,7 +5,7 @@ use std::fmt;
 
 use tilehone_core::{BLOCK, GemmProblem, Result, Stream, WeightLayout};
 
-use super::cheapest;
+use super::cost::{blocked_share, cheapest, overlapped};
 use super::operands::{Engine, Operands};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
 use crate::runtime::{Context, Function, Geometry, Source};
@@ -119,23 +119,6 @@ impl Shape {
     const fn stages_in(&self, limit: usize) -> usize {
         (limit - self.inbox_bytes() - 64 - (self.math_wgs() * 64 - self.rows) * BLOCK / 2) / self.stage_bytes()
     }
-
-    fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
-        let (tiles, token_tiles) = (problem.n.div_ceil(self.rows), problem.m.div_ceil(self.tokens));
-        let waves = (tiles * token_tiles * self.split).div_ceil(chip.resident(self.split));
-        let steps = problem.k_blocks().div_ceil(self.blocks * self.split);
-        let load_clocks = (self.rows + self.tokens.min(problem.m)) as f64 * 128.0 / 42.0;
-        let math_clocks = (70.0 + 3.2 * self.tokens as f64) * (0.6 + 0.4 * self.math_wgs() as f64);
-        let step_clocks = self.blocks as f64 * load_clocks.max(math_clocks) + 60.0;
-        let busy = (waves * steps) as f64 * step_clocks / CLOCKS_PER_US;
-        let memory = (problem.n * (problem.padded_k() + 2 * problem.m)) as f64 / chip.bytes_per_us;
-        let reduction = if self.split > 1 {
-            waves as f64 * (0.2 + 0.005 * self.tokens as f64) * self.split.ilog2() as f64
-        } else {
-            0.0
-        };
-        0.6 + 0.01 * self.tokens as f64 + memory.max(busy + 0.6) + 0.1 * memory.min(busy) + reduction
-    }
 }
 
 impl Config {
@@ -183,14 +166,33 @@ impl Config {
         };
         (layout, geometry)
     }
+
+    fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
+        let (Self { shape, overlap }, (layout, geometry)) =
+            (self, self.layout(chip, (problem.m, problem.n, problem.k_blocks())));
+        let ctas = layout.tiles as usize * geometry.grid[1] * shape.split;
+        let (waves, tokens) = (ctas.div_ceil(chip.resident(shape.split)) as f64, shape.tokens as f64);
+        let load_clocks = 2.25 * (shape.rows + shape.tokens.min(problem.m)) as f64;
+        let math_clocks = (105.0 + 3.4 * tokens) * shape.math_wgs() as f64;
+        let tile_clocks =
+            f64::from(layout.steps) * (shape.blocks as f64 * load_clocks.max(math_clocks) + 38.0) + 9.4 * tokens;
+        let busy = waves * (tile_clocks / CLOCKS_PER_US + (0.1 + 0.009 * tokens) * f64::from(layout.split_shift));
+        let memory = (problem.n * (problem.padded_k() + 2 * problem.m)) as f64 / chip.bytes_per_us;
+
+        // Two small CTAs fit on an SM, so the next call starts at once; but some SMs then get two of the same call.
+        let pairs_up = geometry.shared_bytes <= HALF_LIMIT && shape.tokens * shape.blocks * shape.math_wgs() <= 128;
+        let crowding = if pairs_up && 2 * ctas > chip.sms { 1.17 } else { 1.0 };
+        let blocked = if pairs_up { 0.0 } else { blocked_share(chip, ctas) };
+        let blocked = if overlap.admit_early { blocked } else { blocked.max(0.33) };
+        let us = overlapped(memory * crowding + 0.22 + 0.69 * blocked, busy + 1.34 + 0.96 * blocked);
+        us * (1.0 + 0.002 * overlap.prefetch.abs_diff(1) as f64)
+    }
 }
 
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
-    let shapes = cheapest(Shape::all().map(|shape| (shape, shape.cost(chip, problem))), 7);
-    let ranked = |(shape, us): (Shape, f64)| {
-        Config::with_shape(shape).zip(0..).map(move |(config, i)| (config, us * (1.0 + 0.002 * f64::from(i))))
-    };
-    shapes.into_iter().flat_map(ranked).collect()
+    let costs = |shape| Config::with_shape(shape).map(|config| (config, config.cost(chip, problem)));
+    let least = |shape| (shape, costs(shape).map(|cost| cost.1).fold(f64::INFINITY, f64::min));
+    cheapest(Shape::all().map(least), 7).into_iter().flat_map(|(shape, _)| costs(shape)).collect()
 }
 
 pub struct Loaded {

@@ -1,12 +1,12 @@
 // Block-scale FP8 GEMM for many tokens. One persistent CTA per SM; a tile is 64 tokens per math warpgroup by
 // PASSES * MMA_N columns, and a stage is one K block.
 //
-// Macros   The fields of `Shape` in tile.rs; SHUFFLED; ROW_SCALES, for x_scale in rows that TMA reads four blocks at a time;
-//          GENERAL, for anything but bf16 rows of a multiple of 16 bytes with no bias.
+// Macros   The fields of `Shape` in tile.rs; SHUFFLED; ROW_SCALES, for x_scale in rows, which TMA reads four blocks at
+//          a time; GENERAL, for anything but bf16 rows of a multiple of 16 bytes with no bias.
 // Warps    4 * MATH_WGS warps multiply, promote and store. Four more load w, x (and its scales by TMA), w's scales, and
 //          x's scales by copy.
-// Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per math warp of the
-//          cluster. Math warps share no other barrier: each stages and stores its own 16 rows.
+// Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per math warp of
+//          the cluster. Math warps share no other barrier: each stages and stores its own 16 rows.
 // Order    K blocks are added in order by one thread, so results repeat bit for bit.
 // PDL      Only constant weights are touched before the wait; out and bias follow x.
 #include "operands.cuh"
@@ -52,8 +52,11 @@ struct Schedule {
   u32 rank_m, rank_n, tiles_m, tiles_n;
   int band;
   INLINE Schedule(const Args& args)
-      : rank_m(blockIdx.x % CLUSTER_M), rank_n(blockIdx.x / CLUSTER_M % CLUSTER_N),
-        tiles_m((args.m - 1) / (TILE_M * CLUSTER_M) + 1), tiles_n((args.n - 1) / (TILE_N * CLUSTER_N) + 1), band(args.band) {}
+      : rank_m(blockIdx.x % CLUSTER_M),
+        rank_n(blockIdx.x / CLUSTER_M % CLUSTER_N),
+        tiles_m((args.m - 1) / (TILE_M * CLUSTER_M) + 1),
+        tiles_n((args.n - 1) / (TILE_N * CLUSTER_N) + 1),
+        band(args.band) {}
   INLINE void each_tile(auto visit) const {
     for (u32 tile = blockIdx.x / CLUSTER; tile < tiles_m * tiles_n; tile += gridDim.x / CLUSTER) visit(tile);
   }
@@ -62,7 +65,8 @@ struct Schedule {
     const u32 size = abs(band), across = band > 0 ? tiles_m : tiles_n, along = band > 0 ? tiles_n : tiles_m;
     const u32 start = tile / (size * along) * size, rest = tile - start * along, width = min(size, across - start);
     const u32 j = rest / width, i = start + rest - j * width;
-    return make_int2(((band > 0 ? i : j) * CLUSTER_M + rank_m) * TILE_M, ((band > 0 ? j : i) * CLUSTER_N + rank_n) * TILE_N);
+    return make_int2(((band > 0 ? i : j) * CLUSTER_M + rank_m) * TILE_M,
+                     ((band > 0 ? j : i) * CLUSTER_N + rank_n) * TILE_N);
   }
 };
 
@@ -75,7 +79,7 @@ INLINE void load(const TensorMap& x_map, const TensorMap& w_map, const TensorMap
   auto each_block = [&](auto fill) {
     schedule.each_tile([&](u32 tile) {
       const int2 origin = schedule.origin(tile);
-      ROLLED for (u32 block = 0; block < args.steps; block++, ring.next(STAGES)) {
+      ROLLED_FOR (u32 block = 0; block < args.steps; block++, ring.next(STAGES)) {
         wait_empty();
         fill(origin, block, base + FULL_AT + 8 * ring.stage);
       }
@@ -86,39 +90,47 @@ INLINE void load(const TensorMap& x_map, const TensorMap& w_map, const TensorMap
   if (role == 0) {
     if (!elect_one()) return;
     const u64 policy = l2_policy(args.stream_weights);
-    const u32 row = schedule.rank_m * (TILE_N / CLUSTER_M), ranks = ((1 << CLUSTER_M) - 1) << schedule.rank_n * CLUSTER_M;
+    const u32 row = schedule.rank_m * (TILE_N / CLUSTER_M), ranks = ((1 << CLUSTER_M) - 1)
+                                                                    << schedule.rank_n * CLUSTER_M;
     each_block([&](int2 origin, u32 block, u32 full) {
       barrier_expect(full, W_BYTES);
-      load_weight_box<CLUSTER_M>(base + W_AT + ring.stage * W_BYTES + row * 128, w_map, origin.y + row, block, full, policy, ranks);
+      load_weight_box<CLUSTER_M>(base + W_AT + ring.stage * W_BYTES + row * 128, w_map, origin.y + row, block, full,
+                                 policy, ranks);
     });
     // This CTA must outlive its peers' last arrivals.
-    if (CLUSTER > 1) for (int s = 0; s < STAGES; s++, ring.next(STAGES)) wait_empty();
+    if (CLUSTER > 1)
+      for (int s = 0; s < STAGES; s++, ring.next(STAGES)) wait_empty();
   } else if (role == 1) {
     if (!elect_one()) return;
     const u64 policy = l2_policy(false);
-    const u32 row = schedule.rank_n * (TILE_M / CLUSTER_N), ranks = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_M) - 1) << schedule.rank_m;
+    const u32 row = schedule.rank_n * (TILE_M / CLUSTER_N), ranks = ((1 << CLUSTER) - 1) / ((1 << CLUSTER_M) - 1)
+                                                                    << schedule.rank_m;
     bool waited = false;
     each_block([&](int2 origin, u32 block, u32 full) {
       if (block == 0) shared_at<int2>(ORIGIN_AT)[ring.stage] = origin;  // spares the math warps two divisions
       const bool scales = ROW_SCALES ? block % SX_BLOCKS == 0 : !args.copy_scales;
       barrier_expect(full, X_BYTES + (scales ? SX_BYTES : 0));
       if (!waited) wait_for_previous_grid();  // as late as possible: what follows is on the critical path
-      load_box<CLUSTER_N>(base + X_AT + ring.stage * X_BYTES + row * 128, x_map, block * 128, origin.x + row, full, policy, ranks);
+      load_box<CLUSTER_N>(base + X_AT + ring.stage * X_BYTES + row * 128, x_map, block * 128, origin.x + row, full,
+                          policy, ranks);
       if (scales)
-        load_box(base + ring.next_scales(ring.stage), sx_map, ROW_SCALES ? block : origin.x, ROW_SCALES ? origin.x : block, full, policy);
+        load_box(base + ring.next_scales(ring.stage), sx_map, ROW_SCALES ? block : origin.x,
+                 ROW_SCALES ? origin.x : block, full, policy);
       if (!waited) admit_next_grid();
       waited = true;
     });
   } else if (role == 2) {
-    if (lane < GROUPS) each_block([&](int2 origin, u32 block, u32 full) {
-      copy_f32(base + SW_AT + ring.stage * SW_BYTES + 4 * lane, args.weight_scale(origin.y + lane * GROUP_COLS, block));
-      arrive_after_copies(full);
-    });
+    if (lane < GROUPS)
+      each_block([&](int2 origin, u32 block, u32 full) {
+        copy_f32(base + SW_AT + ring.stage * SW_BYTES + 4 * lane,
+                 args.weight_scale(origin.y + lane * GROUP_COLS, block));
+        arrive_after_copies(full);
+      });
     copies_wait();
   } else if (!ROW_SCALES && args.copy_scales) {
     wait_for_previous_grid();
     each_block([&](int2 origin, u32 block, u32 full) {
-      ROLLED for (u32 r = lane; r < TILE_M; r += 32)
+      ROLLED_FOR (u32 r = lane; r < TILE_M; r += 32)
         copy_f32(base + SX_AT + ring.stage * SX_BYTES + 4 * r, args.token_scale(origin.x + r, block));
       arrive_after_copies(full);
     });
@@ -127,13 +139,15 @@ INLINE void load(const TensorMap& x_map, const TensorMap& w_map, const TensorMap
 }
 
 INLINE void store_16x16(int type, u32 at, const float* d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(at), "r"(pack_pair(type, d[0], d[1])), "r"(pack_pair(type, d[2], d[3])),
-               "r"(pack_pair(type, d[4], d[5])), "r"(pack_pair(type, d[6], d[7])) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(at),
+               "r"(pack_pair(type, d[0], d[1])), "r"(pack_pair(type, d[2], d[3])), "r"(pack_pair(type, d[4], d[5])),
+               "r"(pack_pair(type, d[6], d[7]))
+               : "memory");
 }
 INLINE void store_16x8(int type, u32 at, const float* d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};"
-               ::"r"(at), "r"(pack_pair(type, d[0], d[1])), "r"(pack_pair(type, d[2], d[3])) : "memory");
+  asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(at), "r"(pack_pair(type, d[0], d[1])),
+               "r"(pack_pair(type, d[2], d[3]))
+               : "memory");
 }
 // Where byte `column` of a row lies in a warp's staging buffer.
 INLINE u32 staged_at(u32 row, u32 box, u32 column) {
@@ -142,20 +156,21 @@ INLINE u32 staged_at(u32 row, u32 box, u32 column) {
 }
 
 // Stores a warp's 16 tokens x MMA_N columns through `buffer`.
-INLINE void store_pass(const TensorMap& map, const Args& args, u32 buffer, u32 token, u32 column, float* total, u64 policy) {
+INLINE void store_pass(const TensorMap& map, const Args& args, u32 buffer, u32 token, u32 column, float* total,
+                       u64 policy) {
   const u32 lane = lane_id(), at = shared_base() + buffer;
   const int type = GENERAL ? args.out_type : BF16;
   stores_wait<OUT_BUFFERS - 1>();
   __syncwarp();
   if (GENERAL && args.bias) {
     // Each lane fetches one of 32 columns, and passes it to the lanes that hold that column.
-    UNROLL for (int first = 0; first < MMA_N; first += 32) {
+    UNROLLED_FOR (int first = 0; first < MMA_N; first += 32) {
       const float bias = args.bias_of(column + first + lane);
-      UNROLL for (int i = first / 2; i < min(first / 2 + 16, ACC); i++)
+      UNROLLED_FOR (int i = first / 2; i < min(first / 2 + 16, ACC); i++)
         total[i] += __shfl_sync(ALL_LANES, bias, i % 16 / 4 * 8 + lane % 4 * 2 + i % 2);
     }
   }
-  UNROLL for (int col = 0; col < MMA_N; col += 16) {
+  UNROLLED_FOR (int col = 0; col < MMA_N; col += 16) {
     const u32 to = at + staged_at(lane % 16, col / BOX_COLS, col % BOX_COLS * 2 + lane / 16 * 16);
     if (col + 16 <= MMA_N) store_16x16(type, to, total + col / 2);
     else store_16x8(type, to, total + col / 2);
@@ -163,22 +178,25 @@ INLINE void store_pass(const TensorMap& map, const Args& args, u32 buffer, u32 t
   fence_async_proxy();
   __syncwarp();
   if (GENERAL && args.n % 8) {
-    ROLLED for (u32 i = lane; i < 16 * MMA_N; i += 32) {
+    ROLLED_FOR (u32 i = lane; i < 16 * MMA_N; i += 32) {
       const u32 row = i / MMA_N, col = i % MMA_N;
       if (token + row < args.m && column + col < args.n)
-        args.out[u64(token + row) * args.n + column + col] = *shared_at<u16>(buffer + staged_at(row, col / BOX_COLS, col % BOX_COLS * 2));
+        args.out[u64(token + row) * args.n + column + col] =
+            *shared_at<u16>(buffer + staged_at(row, col / BOX_COLS, col % BOX_COLS * 2));
     }
     __syncwarp();
     return;
   }
-  if (elect_one()) UNROLL for (int col = 0; col < MMA_N; col += BOX_COLS) store_box(map, column + col, token, at + col * 32, policy);
+  if (elect_one())
+    UNROLLED_FOR (int col = 0; col < MMA_N; col += BOX_COLS) store_box(map, column + col, token, at + col * 32, policy);
   stores_commit();
 }
 
 INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
   const u32 base = shared_base(), lane = lane_id();
   const u32 empty = CLUSTER > 1 ? in_rank(base + EMPTY_AT, lane % CLUSTER) : base + EMPTY_AT;
-  const u32 x_first = descriptor_address(base) + (X_AT + warp / 4 * 64 * 128) / 16, w_first = descriptor_address(base) + W_AT / 16;
+  const u32 x_first = descriptor_address(base) + (X_AT + warp / 4 * 64 * 128) / 16,
+            w_first = descriptor_address(base) + W_AT / 16;
   const u64 out_policy = l2_policy(args.stream_out);
   float total[PASSES][ACC], scratch[1 + OVERLAP][ACC];
   ScaleRing ring;
@@ -210,11 +228,11 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
       auto& d = scratch[step & OVERLAP];
       pin<ACC>(d);
       wgmma_fence();
-      UNROLL for (int k = 0; k < 4; k++) Wgmma<MMA_N>::e4m3(d, descriptor(x, k), weight_descriptor(w, k), k);
+      UNROLLED_FOR (int k = 0; k < 4; k++) Wgmma<MMA_N>::e4m3(d, descriptor(x, k), weight_descriptor(w, k), k);
       wgmma_commit();
     };
     issue(0);
-    UNROLL for (int step = 0; step < STEPS; step++) {
+    UNROLLED_FOR (int step = 0; step < STEPS; step++) {
       const int block = step / PASSES, pass = step % PASSES;
       const u32 stage = stages[block];
       const bool first = OPENS_TILE && step < PASSES, more = step + 1 < STEPS;
@@ -222,16 +240,17 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
       // The previous tile leaves while this one's first MMAs run: they only write scratch.
       if (first && !GENERAL && unstored) store(pass);
       if (first && pass == PASSES - 1) origin = shared_at<int2>(ORIGIN_AT)[stage];
-      if (pass == 0) UNROLL for (int g = 0; g < GROUPS; g++) sw[g] = shared_at<float>(SW_AT + stage * SW_BYTES)[g];
+      if (pass == 0)
+        UNROLLED_FOR (int g = 0; g < GROUPS; g++) sw[g] = shared_at<float>(SW_AT + stage * SW_BYTES)[g];
       if (pass == 0 && block % SX_BLOCKS == 0) {
         const float* row = shared_at<float>(ring.next_scales(stage)) + (warp * 16 + lane / 4) * SX_BLOCKS;
-        UNROLL for (int b = 0; b < SX_BLOCKS; b++) sx[0][b] = row[b], sx[1][b] = row[8 * SX_BLOCKS + b];
+        UNROLLED_FOR (int b = 0; b < SX_BLOCKS; b++) sx[0][b] = row[b], sx[1][b] = row[8 * SX_BLOCKS + b];
       }
       auto& d = scratch[step & OVERLAP];
       wgmma_wait(OVERLAP && more);
       pin<ACC>(d);
       if (pass == PASSES - 1) barrier_arrive_if<(CLUSTER > 1)>(empty + 8 * stage, lane < CLUSTER);
-      UNROLL for (int i = 0; i < ACC; i++) {
+      UNROLLED_FOR (int i = 0; i < ACC; i++) {
         const float scale = sx[i / 2 % 2][block % SX_BLOCKS] * sw[(pass * MMA_N + i / 4 * 8) / GROUP_COLS];
         total[pass][i] = first ? scale * d[i] : fmaf(scale, d[i], total[pass][i]);
       }
@@ -242,22 +261,26 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
 
   Schedule(args).each_tile([&](u32) {
     body.template operator()<true>();
-    ROLLED for (u32 block = K_UNROLL; block < args.steps; block += K_UNROLL) body.template operator()<false>();
+    ROLLED_FOR (u32 block = K_UNROLL; block < args.steps; block += K_UNROLL) body.template operator()<false>();
     // The general store needs the scratch registers, so it cannot run beside the next MMAs.
-    if (GENERAL) UNROLL for (int pass = 0; pass < PASSES; pass++) store(pass);
+    if (GENERAL)
+      UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) store(pass);
     unstored = true;
   });
-  if (!GENERAL && unstored) UNROLL for (int pass = 0; pass < PASSES; pass++) store(pass);
+  if (!GENERAL && unstored)
+    UNROLLED_FOR (int pass = 0; pass < PASSES; pass++) store(pass);
   stores_wait<0>();
 }
 
 extern "C" __global__ void __launch_bounds__(128 * MATH_WGS + 128, 1)
-kernel(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map, const __grid_constant__ TensorMap sx_map,
-       const __grid_constant__ TensorMap out_map, const __grid_constant__ Args args) {
+    kernel(const __grid_constant__ TensorMap x_map, const __grid_constant__ TensorMap w_map,
+           const __grid_constant__ TensorMap sx_map, const __grid_constant__ TensorMap out_map,
+           const __grid_constant__ Args args) {
   const u32 warp = warp_id(), base = shared_base();
-  if (warp == MATH_WARPS && elect_one()) prefetch_map(w_map), prefetch_map(x_map), prefetch_map(sx_map), prefetch_map(out_map);
+  if (warp == MATH_WARPS && elect_one())
+    prefetch_map(w_map), prefetch_map(x_map), prefetch_map(sx_map), prefetch_map(out_map);
   if (warp == 0 && elect_one()) {
-    UNROLL for (int s = 0; s < STAGES; s++) {
+    UNROLLED_FOR (int s = 0; s < STAGES; s++) {
       barrier_init(base + FULL_AT + 8 * s, 2 + GROUPS + (args.copy_scales ? 32 : 0));
       barrier_init(base + EMPTY_AT + 8 * s, MATH_WARPS * CLUSTER);
     }

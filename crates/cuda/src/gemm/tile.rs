@@ -5,7 +5,7 @@ use std::fmt;
 
 use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
 
-use super::cheapest;
+use super::cost::{blocked_share, cheapest, overlapped};
 use super::operands::{Engine, Operands};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
 use crate::runtime::{Context, Element, Function, Geometry, Source, TensorView};
@@ -47,6 +47,12 @@ pub const SHAPES: &[Shape] = &[
     shape([64, 56, 1], [1, 1], 12, 4, true, 1),
     shape([64, 64, 1], [1, 1], 12, 4, true, 1),
     shape([64, 64, 1], [1, 2], 12, 4, true, 1),
+    shape([64, 64, 1], [1, 1], 12, 2, true, 1),
+    shape([64, 64, 1], [1, 1], 12, 3, true, 1),
+    shape([64, 80, 1], [1, 1], 11, 4, true, 1),
+    shape([64, 96, 1], [1, 1], 10, 4, true, 1),
+    shape([64, 112, 1], [1, 1], 9, 4, true, 1),
+    shape([64, 128, 1], [1, 1], 8, 2, true, 1),
     shape([64, 128, 1], [1, 1], 8, 4, true, 1),
     shape([128, 32, 1], [1, 1], 8, 4, true, 1),
     shape([128, 48, 1], [1, 1], 8, 4, true, 1),
@@ -198,21 +204,24 @@ impl Shape {
 
     fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
         let [tall, wide] = self.cluster_tiles(problem.m, problem.n);
-        let waves = (tall * wide * self.cluster_size()).div_ceil(chip.resident(self.cluster_size())) as f64;
-        let (tile_m, tile_n, passes) =
-            (self.tile_m() as f64, self.tile_n() as f64, (self.math_wgs * self.passes) as f64);
-        // An MMA takes two clocks a column, unless reading its operands from shared memory takes longer.
-        let mma_clocks = passes * (2.0 * self.mma_n as f64).max(72.0 + self.mma_n as f64);
-        let drain_clocks = (if self.math_wgs == 1 { 240.0 } else { 140.0 }) / self.k_unroll as f64;
-        let load_clocks = (tile_m / self.cluster[1] as f64 + tile_n / self.cluster[0] as f64) * 128.0 / 60.0;
-        let math_clocks = mma_clocks + drain_clocks;
-        let block_clocks = math_clocks.max(load_clocks) + 0.15 * math_clocks.min(load_clocks);
+        let (ctas, resident) = (tall * wide * self.cluster_size(), chip.resident(self.cluster_size()));
+        let (mmas, width) = ((self.math_wgs * self.passes) as f64, self.mma_n as f64);
+        let loaded_rows = (self.tile_m() / self.cluster[1] + self.tile_n() / self.cluster[0]) as f64;
         let steps = problem.k_blocks().next_multiple_of(self.k_unroll) as f64;
-        let busy = waves * (steps * block_clocks + tile_m * tile_n / 64.0) / CLOCKS_PER_US;
-        let bytes = (problem.n + problem.m) * problem.padded_k() + problem.m * problem.n;
-        let memory = bytes as f64 / chip.bytes_per_us;
-        let start = 1.6 + tile_m * tile_n / 24000.0 + if self.cluster_size() > 1 { 0.2 } else { 0.0 };
-        start + memory.max(busy) + 0.1 * memory.min(busy)
+        // An MMA takes two clocks a column, unless reading its operands from shared memory takes longer.
+        let drain_clocks = (if self.math_wgs == 1 { 150.0 } else { 195.0 }) / self.k_unroll as f64;
+        let math_clocks = mmas * (2.0 * width).max(96.0 + width) + drain_clocks;
+        let load_clocks = 0.93 * loaded_rows * ctas.min(resident) as f64 / resident as f64;
+        let block_clocks = (math_clocks.powi(3) + load_clocks.powi(3)).cbrt();
+        let tile_clocks = steps * block_clocks + 0.031 * (self.tile_m() * self.tile_n()) as f64;
+        let busy = 1.27 * ctas.div_ceil(resident) as f64 * tile_clocks / CLOCKS_PER_US;
+        // The clock falls as the card fills, so work costs time even on an SM that others wait for.
+        let heat =
+            0.775 * ctas as f64 * steps * (2.0 * mmas * width + 0.1 * loaded_rows) / (chip.sms as f64 * CLOCKS_PER_US);
+        let memory =
+            1.12 * ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64 / chip.bytes_per_us;
+        let start = 1.0 + 0.48 * blocked_share(chip, ctas) + if self.cluster_size() > 1 { 0.44 } else { 0.0 };
+        start + overlapped(overlapped(busy, heat), memory)
     }
 }
 
@@ -226,9 +235,11 @@ impl Config {
 
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
     let fitting = SHAPES.iter().filter(|shape| shape.refusal(problem).is_none());
-    let shapes = cheapest(fitting.map(|shape| (*shape, shape.cost(chip, problem))), 6);
+    let shapes = cheapest(fitting.map(|shape| (*shape, shape.cost(chip, problem))), 7);
     let walks: &[(i32, Evict)] = match problem.m {
-        ..=1024 if problem.m < 2 * problem.k / 3 && problem.n < 32768 => &[(8, Evict::Weights), (8, Evict::Out)],
+        ..=1024 if problem.m < 2 * problem.k / 3 && (problem.m <= 128 || problem.n < 32768) => {
+            &[(8, Evict::Weights), (8, Evict::Out)]
+        }
         ..=1024 => &[(8, Evict::Out), (8, Evict::Weights)],
         _ => &[(8, Evict::Out), (8, Evict::Neither), (-8, Evict::Out), (16, Evict::Out)],
     };

@@ -2,15 +2,13 @@
 #pragma once
 #include "numbers.cuh"
 
-#define MMA_16X8X16(type)                                                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                           \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                           \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                                 \
+#define MMA_16X8X16(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
 
 INLINE void mma(int type, float* d, const u32 (&a)[4], u32 b_low, u32 b_high) {
   if (type == BF16) MMA_16X8X16("bf16");
   else MMA_16X8X16("f16");
 }
-
-INLINE void spread(u32* words, uint4 four) { words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w; }

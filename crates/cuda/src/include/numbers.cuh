@@ -15,7 +15,8 @@ INLINE float2 unpack_pair(int type, u32 pair) {
   if (type == BF16) return make_float2(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
   float2 values;
   asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
-      : "=f"(values.x), "=f"(values.y) : "r"(pair));
+      : "=f"(values.x), "=f"(values.y)
+      : "r"(pair));
   return values;
 }
 INLINE float load_as_f32(int type, const void* values, u64 index) {
@@ -40,7 +41,9 @@ INLINE float max_or_nan(float a, float b) {
 
 // 2^exponent, or 0 below the normal range.
 INLINE float power_of_two(int exponent) { return __int_as_float(max(exponent + 127, 0) << 23); }
-INLINE float e8m0_value(u32 byte) { return __uint_as_float(byte == 0 ? 0x400000 : byte == 255 ? 0x7fc00000 : byte << 23); }
+INLINE float e8m0_value(u32 byte) {
+  return __uint_as_float(byte == 0 ? 0x400000 : byte == 255 ? 0x7fc00000 : byte << 23);
+}
 
 // The nearest value, ties to even, with MANTISSA bits and subnormals below 2^LEAST. Zero loses its sign.
 template <int MANTISSA, int LEAST>
@@ -66,7 +69,9 @@ INLINE u32 e4m3_codes(const float (&v)[4]) {
 #if __CUDA_ARCH__ >= 890 && !SOFT_FP8
   u32 codes;
   asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;"
-      "mov.b32 %0, {l, h};}" : "=r"(codes) : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
+      "mov.b32 %0, {l, h};}"
+      : "=r"(codes)
+      : "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]));
   return codes;
 #else
   return soft_e4m3_code(v[0]) | soft_e4m3_code(v[1]) << 8 | soft_e4m3_code(v[2]) << 16 | soft_e4m3_code(v[3]) << 24;

@@ -21,9 +21,13 @@ INLINE bool elect_one() {
   return elected;
 }
 template <int N>
-INLINE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N)); }
+INLINE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(N));
+}
 template <int N>
-INLINE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N)); }
+INLINE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(N));
+}
 
 INLINE void barrier_init(u32 at, u32 arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(at), "r"(arrivals) : "memory");
@@ -35,18 +39,21 @@ INLINE void barrier_expect(u32 at, u32 bytes) {
 template <bool IN_CLUSTER = false>
 INLINE void barrier_arrive_if(u32 at, u32 yes) {
   if (IN_CLUSTER)
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}"
-                 ::"r"(at), "r"(yes) : "memory");
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(at),
+                 "r"(yes)
+                 : "memory");
   else
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}"
-                 ::"r"(at), "r"(yes) : "memory");
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(at), "r"(yes)
+                 : "memory");
 }
 #define TRY_WAIT "mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
 INLINE void barrier_wait(u32 at, u32 phase) {
 #if BOUNDED_WAITS
   asm volatile("{.reg .pred p; .reg .u32 t0, t;" TRY_WAIT "@p bra DONE; mov.u32 t0, %%clock; AGAIN:" TRY_WAIT
                "@p bra DONE; mov.u32 t, %%clock; sub.u32 t, t, t0; setp.lt.u32 p, t, 0x70000000; @p bra AGAIN;"
-               "trap; DONE:}" ::"r"(at), "r"(phase) : "memory");
+               "trap; DONE:}" ::"r"(at),
+               "r"(phase)
+               : "memory");
 #else
   asm volatile("{.reg .pred p; AGAIN:" TRY_WAIT "@!p bra AGAIN;}" ::"r"(at), "r"(phase) : "memory");
 #endif
@@ -61,8 +68,10 @@ INLINE u32 in_rank(u32 at, u32 rank) {
 }
 // Stores four floats in another CTA's shared memory, counting their bytes on its barrier.
 INLINE void send(u32 to, const float* v, u32 barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               ::"r"(to), "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(barrier) : "memory");
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to),
+      "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(barrier)
+      : "memory");
 }
 
 // The neutral policy is evict_unchanged. evict_normal on lines that every CTA reads costs up to half again.
@@ -80,31 +89,45 @@ INLINE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensorma
 template <int CTAS = 1>
 INLINE void load_box(u32 to, const TensorMap& map, int col, int row, u32 full, u64 policy, u16 ranks = 0) {
   if (CTAS == 1)
-    asm volatile(TMA_LOAD("2d") ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;"
-                 ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(full), "l"(policy) : "memory");
+    asm volatile(TMA_LOAD("2d") ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to), "l"(&map), "r"(col),
+                 "r"(row), "r"(full), "l"(policy)
+                 : "memory");
   else
-    asm volatile(TMA_LOAD("2d") ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;"
-                 ::"r"(to), "l"(&map), "r"(col), "r"(row), "r"(full), "h"(ranks), "l"(policy) : "memory");
+    asm volatile(TMA_LOAD("2d") ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+                 "l"(&map), "r"(col), "r"(row), "r"(full), "h"(ranks), "l"(policy)
+                 : "memory");
 }
 INLINE void store_box(const TensorMap& map, int col, int row, u32 from, u64 policy) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;"
-               ::"l"(&map), "r"(col), "r"(row), "r"(from), "l"(policy) : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;" ::"l"(&map),
+      "r"(col), "r"(row), "r"(from), "l"(policy)
+      : "memory");
+}
+INLINE void store_run(void* to, u32 from, u32 bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(bytes)
+               : "memory");
 }
 INLINE void stores_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 template <int PENDING>
-INLINE void stores_wait() { asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory"); }
+INLINE void stores_wait() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
 
 INLINE void load_run(u32 to, const void* from, u32 bytes, u32 full, u64 policy) {
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
-               ::"r"(to), "l"(from), "r"(bytes), "r"(full), "l"(policy) : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+          "r"(to),
+      "l"(from), "r"(bytes), "r"(full), "l"(policy)
+      : "memory");
 }
 
 INLINE void copy_f32(u32 to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 INLINE void copy_16_bytes_if(u32 to, const void* from, u32 yes) {
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}"
-               ::"r"(to), "l"(from), "r"(yes) : "memory");
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(to),
+               "l"(from), "r"(yes)
+               : "memory");
 }
 INLINE void arrive_after_copies(u32 at) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(at) : "memory");

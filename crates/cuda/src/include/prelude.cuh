@@ -7,8 +7,8 @@ using u32 = unsigned;
 using u64 = unsigned long long;
 
 #define INLINE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
+#define UNROLLED_FOR _Pragma("unroll") for
+#define ROLLED_FOR _Pragma("unroll 1") for
 
 constexpr u32 ALL_LANES = ~0u;
 
@@ -46,6 +46,8 @@ INLINE void admit_next_grid() {
 
 INLINE void named_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 INLINE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+INLINE void spread(auto* to, auto four) { to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w; }
 
 INLINE u32 permute(u32 low, u32 high, u32 selectors) {
   u32 bytes;

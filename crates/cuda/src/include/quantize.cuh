@@ -8,14 +8,14 @@ using Values = float[4][4];  // [group][i]
 // Magnitudes are compared as integers, so a NaN wins and spoils the scale rather than vanishing.
 INLINE u32 largest_of(const float (&v)[4]) {
   u32 largest = 0;
-  UNROLL for (int i = 0; i < 4; i++) largest = max(largest, __float_as_uint(v[i]) & 0x7fffffff);
+  UNROLLED_FOR (int i = 0; i < 4; i++) largest = max(largest, __float_as_uint(v[i]) & 0x7fffffff);
   return largest;
 }
 INLINE u32 largest_of(const Values& v) {
   return max(max(largest_of(v[0]), largest_of(v[1])), max(largest_of(v[2]), largest_of(v[3])));
 }
 INLINE u32 largest_in_eight_lanes(u32 largest) {
-  UNROLL for (int step = 1; step < 8; step *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, step));
+  UNROLLED_FOR (int step = 1; step < 8; step *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, step));
   return largest;
 }
 
@@ -31,7 +31,7 @@ INLINE void divide(Values& v, float scale) {
   float reciprocal;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(divisor));
   reciprocal = fmaf(reciprocal, fmaf(-divisor, reciprocal, 1.f), reciprocal);
-  UNROLL for (int i = 0; i < 16; i++) {
+  UNROLLED_FOR (int i = 0; i < 16; i++) {
     float& value = v[i / 4][i % 4];
     const float lifted = __fmul_rn(value, lift), quotient = __fmul_rn(lifted, reciprocal);
     value = copysignf(fmaf(fmaf(-divisor, quotient, lifted), reciprocal, quotient), value);
@@ -49,9 +49,9 @@ INLINE u32 mx_scale(u32 largest) {
 // Divides each group by its MX scale, and gives the scales.
 template <bool FP4>
 INLINE void scale_groups(Values& v, u32 (&scales)[4]) {
-  UNROLL for (int group = 0; group < 4; group++) {
+  UNROLLED_FOR (int group = 0; group < 4; group++) {
     scales[group] = mx_scale<FP4>(largest_in_eight_lanes(largest_of(v[group])));
-    UNROLL for (int i = 0; i < 4; i++) v[group][i] = __fmul_rn(v[group][i], power_of_two(127 - int(scales[group])));
+    UNROLLED_FOR (int i = 0; i < 4; i++) v[group][i] = __fmul_rn(v[group][i], power_of_two(127 - int(scales[group])));
   }
 }
 
@@ -59,7 +59,7 @@ INLINE void scale_groups(Values& v, u32 (&scales)[4]) {
 // Unless `aligned`, which promises that `at` and `count` are multiples of 4, it goes one by one.
 template <int TYPE>
 INLINE void load_values(Values& v, const void* from, u64 at, int count, bool aligned) {
-  UNROLL for (int group = 0; group < 4; group++) {
+  UNROLLED_FOR (int group = 0; group < 4; group++) {
     const int first = 32 * group + threadIdx.x % 8 * 4;
     float4 four = {};
     if (aligned && first < count) {
@@ -74,7 +74,7 @@ INLINE void load_values(Values& v, const void* from, u64 at, int count, bool ali
     v[group][0] = four.x, v[group][1] = four.y, v[group][2] = four.z, v[group][3] = four.w;
   }
   if (aligned) return;
-  UNROLL for (int i = 0; i < 16; i++) {
+  UNROLLED_FOR (int i = 0; i < 16; i++) {
     const int column = i / 4 * 32 + threadIdx.x % 8 * 4 + i % 4;
     if (column < count) v[i / 4][i % 4] = load_as_f32(TYPE, from, at + column);
   }

@@ -10,18 +10,21 @@ INLINE u32 descriptor_address(u32 at) { return at % 0x40000 / 16; }
 
 // Describes 32-byte column `step` of a tile whose groups of 8 rows take 1,024 bytes. Within a group the rows are either
 // 128 bytes with the 128-byte swizzle, or eight 8x16-byte core matrices.
-// Volatile on purpose: otherwise every descriptor of an unrolled body is hoisted out of the loop, and the kernel spills.
+// Volatile on purpose: otherwise an unrolled body's descriptors are hoisted out of the loop, and the kernel spills.
 template <bool SWIZZLED = true>
 INLINE u64 descriptor(u32 address, int step) {
   u64 bits;
   asm volatile("{.reg .b32 t; add.u32 t, %1, %2; mov.b64 %0, {t, %3};}"
-               : "=l"(bits) : "r"(address), "r"(SWIZZLED ? 2 * step : 0x80000 + 16 * step), "n"(SWIZZLED ? 0x40000040 : 0x40));
+               : "=l"(bits)
+               : "r"(address), "r"(SWIZZLED ? 2 * step : 0x80000 + 16 * step), "n"(SWIZZLED ? 0x40000040 : 0x40));
   return bits;
 }
 
 // Keeps the compiler from moving uses of accumulators across a fence or a wait.
 template <int COUNT>
-INLINE void pin(float* d) { UNROLL for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory"); }
+INLINE void pin(float* d) {
+  UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
+}
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // `pending` must be a constant once the caller's loops are unrolled.

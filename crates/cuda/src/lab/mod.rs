@@ -114,7 +114,7 @@ impl CudaLab {
     fn measure_limits(&self) -> Result<Limits> {
         const TURNS: usize = 4096;
         let (context, sms) = (self.context, self.context.chip.sms);
-        let [_, peak] = context.functions(&[scan_source(), peak_source()])?;
+        let peak = context.function(&peak_source())?;
         let (mut data, mut sink) =
             (context.alloc((1 << 30).min(context.memory_bytes / 16))?, context.alloc(sms * THREADS * 4)?);
         // As f32s, these codes are almost never infinite, so the scan has next to nothing to add.

@@ -24,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(256, 1) kernel(const __grid_constan
   for (u64 turn = 0; turn < args.turns; turn += 4) {
     pin<64>(total);
     wgmma_fence();
-    UNROLL for (int k = 0; k < 16; k++) Wgmma<128>::e4m3(total, descriptor(a, k % 4), descriptor(b, k % 4), k);
+    UNROLLED_FOR (int k = 0; k < 16; k++) Wgmma<128>::e4m3(total, descriptor(a, k % 4), descriptor(b, k % 4), k);
     wgmma_commit();
     wgmma_wait(0);
     pin<64>(total);
@@ -32,12 +32,12 @@ extern "C" __global__ void __launch_bounds__(256, 1) kernel(const __grid_constan
 #else
   u32 a[4];
   spread(a, args.codes[threadIdx.x]);
-  UNROLL for (int i = 0; i < 4; i++) a[i] = widen_e4m3_small(a[i], 0);
+  UNROLLED_FOR (int i = 0; i < 4; i++) a[i] = widen_e4m3_small(a[i], 0);
   for (u64 turn = 0; turn < args.turns; turn++) {
-    UNROLL for (int i = 0; i < 128; i++) mma(F16, total + i % 16 * 4, a, a[i % 4], a[i / 4 % 4]);
+    UNROLLED_FOR (int i = 0; i < 128; i++) mma(F16, total + i % 16 * 4, a, a[i % 4], a[i / 4 % 4]);
   }
 #endif
   float sum = 0;
-  UNROLL for (int i = 0; i < 64; i++) sum += total[i];
+  UNROLLED_FOR (int i = 0; i < 64; i++) sum += total[i];
   args.sink[blockIdx.x * 256 + threadIdx.x] = sum;
 }

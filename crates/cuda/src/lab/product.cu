@@ -1,5 +1,5 @@
-// The reference on a GPU: dequantised rows times f32 vectors, element by element in f32, with no tensor core and none of
-// the kernels' conversions. A warp takes one row and eight vectors.
+// The reference on a GPU: dequantised rows times f32 vectors, element by element in f32, with no tensor core and none
+// of the kernels' conversions. A warp takes one row and eight vectors.
 #include "prelude.cuh"
 
 enum Format { FP8, MXFP4, MXFP8 };
@@ -15,7 +15,8 @@ static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on A
 
 INLINE float decode(u32 code, int exponent_bits, int mantissa_bits, int bias) {
   const int mantissa = code % (1 << mantissa_bits), exponent = (code >> mantissa_bits) % (1 << exponent_bits);
-  const float size = ldexpf(exponent ? mantissa + (1 << mantissa_bits) : mantissa, max(exponent, 1) - bias - mantissa_bits);
+  const float size =
+      ldexpf(exponent ? mantissa + (1 << mantissa_bits) : mantissa, max(exponent, 1) - bias - mantissa_bits);
   return code >> (exponent_bits + mantissa_bits) ? -size : size;
 }
 
@@ -29,7 +30,8 @@ INLINE float weight(const Args& args, u64 row, u32 column) {
     const u32 code = args.codes[args.shuffled ? shuffled_at : row * args.columns + column];
     value = code % 128 == 127 ? nan : decode(code, 4, 3, 7);
   }
-  if (args.format == FP8) return value * static_cast<const float*>(args.scales)[row / 128 * ((args.columns + 127) / 128) + column / 128];
+  if (args.format == FP8)
+    return value * static_cast<const float*>(args.scales)[row / 128 * ((args.columns + 127) / 128) + column / 128];
   const int scale = static_cast<const u8*>(args.scales)[row * ((args.columns + 31) / 32) + column / 32];
   return scale == 255 ? nan : ldexpf(value, scale - 127);
 }
@@ -42,10 +44,11 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
     float sums[8] = {};
     for (u32 column = lane_id(); column < args.columns; column += 32) {
       const float value = weight(args, row, column);
-      UNROLL for (u32 i = 0; i < 8; i++) sums[i] += value * args.vectors[u64(min(first + i, args.count - 1)) * args.columns + column];
+      UNROLLED_FOR (u32 i = 0; i < 8; i++)
+        sums[i] += value * args.vectors[u64(min(first + i, args.count - 1)) * args.columns + column];
     }
-    UNROLL for (u32 i = 0; i < 8; i++) {
-      UNROLL for (int step = 1; step < 32; step *= 2) sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], step);
+    UNROLLED_FOR (u32 i = 0; i < 8; i++) {
+      UNROLLED_FOR (int step = 1; step < 32; step *= 2) sums[i] += __shfl_xor_sync(ALL_LANES, sums[i], step);
       if (lane_id() == 0 && first + i < args.count) args.out[u64(first + i) * args.rows + row] = sums[i];
     }
   }

@@ -28,7 +28,7 @@ INLINE u32 word_of(const Args& args, u64 bits) {
   if (args.kind == BYTES) {
     u32 word = 0;
     const u32 low = args.first, span = args.second - args.first + 1;
-    UNROLL for (int i = 0; i < 4; i++) word |= (low + (u32(bits >> 16 * i & 0xffff) * span >> 16)) << 8 * i;
+    UNROLLED_FOR (int i = 0; i < 4; i++) word |= (low + (u32(bits >> 16 * i & 0xffff) * span >> 16)) << 8 * i;
     return word;
   }
   const float2 a = normal_pair(bits, args.first);
@@ -43,6 +43,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   for (u64 at = (blockIdx.x * 256ull + threadIdx.x) * 4; at < args.bytes; at += gridDim.x * 1024ull) {
     const u32 word = word_of(args, mix(start + at / 4 * 0x9e3779b97f4a7c15));
     if (at + 4 <= args.bytes && u64(args.to) % 4 == 0) *reinterpret_cast<u32*>(args.to + at) = word;
-    else for (u64 i = at; i < min(at + 4, args.bytes); i++) args.to[i] = word >> 8 * (i - at);
+    else
+      for (u64 i = at; i < min(at + 4, args.bytes); i++) args.to[i] = word >> 8 * (i - at);
   }
 }

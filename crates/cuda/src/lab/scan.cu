@@ -20,13 +20,16 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   u32 count = 0;
   if (at < whole) {
     uint4 words[4];
-    UNROLL for (int i = 0; i < 4; i++) words[i] = reinterpret_cast<const uint4*>(args.from + at)[256 * i + threadIdx.x];
-    UNROLL for (int i = 0; i < 4; i++)
-      count += count_in(args, words[i].x) + count_in(args, words[i].y) + count_in(args, words[i].z) + count_in(args, words[i].w);
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+      words[i] = reinterpret_cast<const uint4*>(args.from + at)[256 * i + threadIdx.x];
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+      count += count_in(args, words[i].x) + count_in(args, words[i].y) + count_in(args, words[i].z) +
+               count_in(args, words[i].w);
   } else {
     const u32 size = args.element_bytes;
     for (u64 i = at + threadIdx.x * size; i + size <= min(at + 16384, args.bytes); i += 256 * size)
-      count += count_in(args, size == 2 ? *reinterpret_cast<const u16*>(args.from + i) : *reinterpret_cast<const u32*>(args.from + i));
+      count += count_in(args, size == 2 ? *reinterpret_cast<const u16*>(args.from + i)
+                                        : *reinterpret_cast<const u32*>(args.from + i));
   }
   count = __reduce_add_sync(ALL_LANES, count);
   if (count && lane_id() == 0) atomicAdd(args.count, u64(count));

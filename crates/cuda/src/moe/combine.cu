@@ -12,7 +12,7 @@ struct Args {
   uint4* out;
   u32 token_count;
   u32 row_chunks, out_chunks;  // of 16 bytes, per row
-  u32 padding;
+  u32 out_pitch;               // in chunks; a launch may write only a slice of the columns
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
@@ -21,7 +21,7 @@ extern "C" __global__ void __launch_bounds__(128) kernel(const __grid_constant__
   const u32 at = blockIdx.x * 128 + threadIdx.x, token = min(at / args.out_chunks, args.token_count - 1);
   int rows[TOPK];
   float weights[TOPK];
-  UNROLL for (int i = 0; i < TOPK; i++) {
+  UNROLLED_FOR (int i = 0; i < TOPK; i++) {
     rows[i] = load_fresh(args.row_of_slot + token * TOPK + i);
     weights[i] = args.weights ? __uint_as_float(load_fresh(args.weights + token * TOPK + i)) : 1.f;
   }
@@ -29,17 +29,18 @@ extern "C" __global__ void __launch_bounds__(128) kernel(const __grid_constant__
   if (at >= args.token_count * args.out_chunks) return;
 
   uint4 chunks[TOPK];
-  UNROLL for (int i = 0; i < TOPK; i++)
+  UNROLLED_FOR (int i = 0; i < TOPK; i++)
     chunks[i] = rows[i] < 0 ? uint4{} : __ldcs(args.rows + u64(rows[i]) * args.row_chunks + at % args.out_chunks);
   float2 sums[4] = {};
-  UNROLL for (int i = 0; i < TOPK; i++) {
+  UNROLLED_FOR (int i = 0; i < TOPK; i++) {
     const u32 pairs[4] = {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w};
     const float weight = rows[i] < 0 ? 0 : weights[i];
-    UNROLL for (int j = 0; j < 4; j++) {
+    UNROLLED_FOR (int j = 0; j < 4; j++) {
       const float2 pair = unpack_pair(DTYPE, pairs[j]);
       sums[j].x = fmaf(weight, pair.x, sums[j].x), sums[j].y = fmaf(weight, pair.y, sums[j].y);
     }
   }
   auto rounded = [&](int j) { return pack_pair(DTYPE, sums[j].x, sums[j].y); };
-  args.out[at] = make_uint4(rounded(0), rounded(1), rounded(2), rounded(3));
+  args.out[u64(token) * args.out_pitch + at % args.out_chunks] =
+      make_uint4(rounded(0), rounded(1), rounded(2), rounded(3));
 }

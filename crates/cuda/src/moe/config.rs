@@ -6,7 +6,7 @@ use tilehone_core::{
     Activation, ActivationFormat, Entry, Error, Kernel, Libtype, MoeProblem, Result, Role, WeightFormat,
 };
 
-use super::plan::{CombineArgs, GemmArgs, PrepareArgs};
+use super::plan::{CombineArgs, GemmArgs, LevelArgs, PrepareArgs};
 use super::scheme::Panels;
 use super::{Scheme, pack};
 use crate::catalog::Registry;
@@ -25,41 +25,70 @@ pub struct Config {
     pub stage: usize,
     /// The most rows of an expert in one tile.
     pub tokens: usize,
-    /// K blocks per turn of the loop.
-    pub k_unroll: usize,
-    /// Whether the warpgroups issue their MMAs alternately.
-    pub turns: bool,
 }
 
 pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
-    let small = [8, 16, 32].map(|tokens| (Libtype::Wgmma, tokens, 1, false));
-    let big = [64, 96, 128].into_iter().flat_map(|tokens| {
-        [(1, false), (1, true), (2, false)].map(|(k_unroll, turns)| (Libtype::Wgmma, tokens, k_unroll, turns))
-    });
-    let mma = [16, 64].map(|tokens| (Libtype::Mma, tokens, 1, false));
-    let both_stages =
-        |(libtype, tokens, k_unroll, turns)| [1, 2].map(|stage| Config { libtype, stage, tokens, k_unroll, turns });
-    Registry::new(small.into_iter().chain(big).chain(mma).flat_map(both_stages).collect(), |config| config.entry().name)
+    let wgmma = [8, 16, 32, 64, 128].map(|tokens| (Libtype::Wgmma, tokens));
+    let mma = [16, 64].map(|tokens| (Libtype::Mma, tokens));
+    let both_stages = |(libtype, tokens)| [1, 2].map(|stage| Config { libtype, stage, tokens });
+    Registry::new(wgmma.into_iter().chain(mma).flat_map(both_stages).collect(), |config| config.entry().name)
 });
+
+/// The main loop that a scheme runs at a tile height.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// `mma.cu`.
+    Mma,
+    /// `swapped.cu`.
+    Swapped,
+    /// `swapped.cu`, behind `level.cu`.
+    Levelled,
+    /// `upright.cu`.
+    Upright,
+}
 
 impl Config {
     pub fn entry(&self) -> Entry {
-        let Self { libtype, stage, tokens, k_unroll, turns } = *self;
-        let name =
-            format!("{libtype}_moe{stage}_{tokens}x{}_u{k_unroll}{}", Panels::ROWS, if turns { "_turns" } else { "" });
+        let Self { libtype, stage, tokens } = *self;
         let role = if stage == 1 { Role::MoeStage1 } else { Role::MoeStage2 };
-        Entry { libtype, name, role, block_m: tokens, split_k: 1 }
+        Entry {
+            libtype,
+            name: format!("{libtype}_moe{stage}_{tokens}x{}", Panels::ROWS),
+            role,
+            block_m: tokens,
+            split_k: 1,
+        }
+    }
+
+    pub fn form(&self, scheme: Scheme) -> Form {
+        match self.tokens {
+            _ if self.libtype == Libtype::Mma => Form::Mma,
+            128 if !scheme.decodes() => Form::Upright,
+            33.. if scheme.decodes() && !scheme.wide() => Form::Levelled,
+            _ => Form::Swapped,
+        }
+    }
+
+    /// The steps in which a tile's cost rises with its rows.
+    pub fn granule(&self, scheme: Scheme) -> usize {
+        if self.form(scheme) == Form::Upright { 64 } else { 16 }
+    }
+
+    fn staging_bytes(&self, scheme: Scheme) -> usize {
+        if self.stage == 2 && self.form(scheme) == Form::Upright { self.tokens * 576 } else { 0 }
     }
 
     fn shared_bytes(&self, scheme: Scheme, stages: usize) -> usize {
         let finish = if self.stage == 1 { 2 * self.tokens.min(32) * 272 + 16 } else { 0 };
-        if self.libtype == Libtype::Mma {
-            return finish;
-        }
-        let stage =
-            scheme.panels.bytes() + self.tokens * scheme.block_bytes() + self.tokens.div_ceil(16) * 64 + 16 + 24;
-        let item = 48 + if scheme.panels.format == WeightFormat::Fp8 { 0 } else { 1024 };
-        stages * stage + (stages + 1) * item + finish
+        let scales = self.tokens.div_ceil(16) * 64;
+        let (stage_scales, row_scales) = match self.form(scheme) {
+            Form::Mma => return finish,
+            Form::Levelled => (0, scales),
+            Form::Swapped | Form::Upright => (scales + 16, 0),
+        };
+        let stage = scheme.panels.bytes() + self.tokens * scheme.block_bytes() + stage_scales + 24;
+        let slot = 48 + row_scales + 8 + if scheme.panels.format == WeightFormat::Fp8 { 0 } else { 1024 };
+        stages * stage + (stages + 2) * slot + finish + self.staging_bytes(scheme)
     }
 
     /// The ring is as deep as shared memory allows.
@@ -80,18 +109,18 @@ impl Config {
             problem.activations = ActivationFormat::Mxfp8;
         }
         let scheme = Scheme::new(&problem, folded, self.libtype);
-        let source = if self.libtype == Libtype::Mma {
-            Source::new::<GemmArgs>("moe_mma", include_str!("mma.cu"))
-        } else {
-            Source::new::<GemmArgs>("moe_wgmma", include_str!("wgmma.cu"))
-                .define("STAGES", self.stages(scheme))
-                .define("K_UNROLL", self.k_unroll)
-                .define("TURNS", self.turns)
+        let source = match self.form(scheme) {
+            Form::Mma => Source::new::<GemmArgs>("moe_mma", include_str!("mma.cu")),
+            Form::Swapped | Form::Levelled => Source::new::<GemmArgs>("moe_swapped", include_str!("swapped.cu")),
+            Form::Upright => Source::new::<GemmArgs>("moe_upright", include_str!("upright.cu")),
         };
         scheme
             .define_tokens(scheme.panels.define(source))
             .define("STAGE", self.stage)
             .define("TOKENS", self.tokens)
+            .define("STAGES", self.stages(scheme))
+            .define("STAGING_BYTES", self.staging_bytes(scheme))
+            .define("ROW_SCALES", self.form(scheme) == Form::Levelled)
             .define("GELU", self.stage == 1 && problem.activation == Activation::Gelu)
             .define("DOWEIGHT", self.stage == 1 && problem.doweight_stage1)
             .define("SHARED_BYTES", self.shared_bytes(scheme, self.stages(scheme)))
@@ -120,14 +149,20 @@ impl Pair {
         Kernel { libtype: first.libtype, name: first.name, name2: Some(second.name) }
     }
 
-    /// A call's four kernels, in the order of their launches.
-    pub fn sources(&self, problem: &MoeProblem, folded: bool) -> [Source; 4] {
+    /// A call's kernels: prepare, the two GEMMs, combine and, if the form needs it, level.
+    pub fn sources(&self, problem: &MoeProblem, folded: bool) -> Vec<Source> {
         let scheme = Scheme::new(problem, folded, self.0[0].libtype);
         let prepare = scheme.define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu")));
         let combine = Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
             .define("DTYPE", problem.dtype as usize)
-            .define("TOPK", problem.topk);
-        [prepare, self.0[0].source(problem, folded), self.0[1].source(problem, folded), combine]
+            .define("TOPK", problem.topk)
+            // Unused by the code: it makes a second instance, whose split of L1 the plan sets apart.
+            .define("SMALL_TILES", self.0[0].tokens <= 32);
+        let mut sources = vec![prepare, self.0[0].source(problem, folded), self.0[1].source(problem, folded), combine];
+        if self.0[0].form(scheme) == Form::Levelled {
+            sources.push(Source::new::<LevelArgs>("moe_level", include_str!("level.cu")));
+        }
+        sources
     }
 
     /// The kernels of packing and of a call, for whichever form packing chooses.

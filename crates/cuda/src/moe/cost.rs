@@ -1,26 +1,24 @@
 //! The MoE's cost model, for uniform routing.
 
-use tilehone_core::{BLOCK, Candidate, Libtype, MoeProblem, WeightFormat};
+use tilehone_core::{BLOCK, Candidate, MoeProblem, WeightFormat};
 
 use super::scheme::Panels;
 use super::workspace::Workspace;
-use super::{Config, Pair, REGISTRY, Scheme};
+use super::{Config, Form, Pair, REGISTRY, Scheme};
 use crate::chip::{CLOCKS_PER_US, Chip};
 
-/// Clocks that one SM spends on a panel, for a tile of `rows` tokens.
+/// Clocks that one SM spends on a panel, for a tile of `rows` tokens. Decoding and promoting hardly hide behind the MMAs,
+/// whose accumulators take half of the registers' bandwidth.
 fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
-    if config.libtype == Libtype::Mma {
-        return 2200.0 + 75.0 * rows;
+    let width = (rows + 6.0).max(config.tokens as f64 / 4.0).min(config.tokens as f64);
+    match config.form(scheme) {
+        Form::Mma => 4000.0 + 150.0 * rows,
+        Form::Upright => 1100.0 + 600.0 * ((rows - 56.0) / 16.0).clamp(0.0, 1.0),
+        Form::Levelled => 780.0 + 7.5 * width,
+        Form::Swapped if scheme.wide() => 900.0 + 14.0 * width,
+        Form::Swapped if scheme.decodes() => 680.0 + 11.0 * width,
+        Form::Swapped => 500.0 + 12.0 * width,
     }
-    let mma = (rows + 8.0).min(config.tokens as f64) * if scheme.wide() { 16.0 } else { 8.0 };
-    let decode = if scheme.wide() {
-        900.0
-    } else if scheme.decodes() {
-        400.0
-    } else {
-        150.0
-    };
-    mma.max(decode) + 0.6 * mma.min(decode)
 }
 
 fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
@@ -42,15 +40,15 @@ fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
         [-1.3, -0.5, 0.0, 0.5, 1.3].map(|z: f64| expert_us((rows + z * rows.sqrt()).max(1.0))).iter().sum::<f64>()
             / 5.0;
     let row_bytes = problem.model_dim.next_multiple_of(Panels::ROWS) * (3 * problem.topk + 5);
-    let fixed = 10.0 + 0.02 * config.tokens as f64;
+    let fixed = 10.0 + 0.08 * config.tokens as f64 + if config.form(scheme) == Form::Levelled { 5.0 } else { 0.0 };
     let chunk =
         fixed + touched * routed + shared as f64 * expert_us(tokens) + tokens * row_bytes as f64 / chip.bytes_per_us;
-    chunk * problem.token as f64 / tokens * (1.0 + 0.001 * (config.k_unroll + usize::from(config.turns)) as f64)
+    chunk * problem.token as f64 / tokens
 }
 
 pub fn candidates(chip: Chip, problem: &MoeProblem) -> Vec<Candidate> {
     /// Within a libtype, what is predicted to take this many times the best one's time is not worth compiling.
-    const HOPELESS: f64 = 1.15;
+    const HOPELESS: f64 = 1.2;
     let firsts = REGISTRY.configs.iter().filter(|config| config.stage == 1);
     // No expert has more rows than there are tokens, unless one repeats within a token.
     let costs: Vec<_> = firsts

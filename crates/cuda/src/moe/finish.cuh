@@ -1,5 +1,4 @@
-// What a MoE GEMM's 256 math threads do with an item's sums. total[pass][4j + 2h + e] of lane 4g + q is row (pass, h) of
-// panel.cuh for the tile's token 8j + 2q + e. Columns past the tile's rows hold anything, and are never stored.
+// What a MoE GEMM's 256 math threads do with an item's sums: add its parts, activate, requantise and store.
 //
 // Macros   GELU, in place of the sigmoid forms; DOWEIGHT, to apply routing weights before the activation.
 #pragma once
@@ -19,94 +18,126 @@ INLINE float activate(const Args& args, float gate, float up) {
   return __fdividef(gate, 1 + __expf(-args.alpha * gate)) * (up + args.up_offset);
 }
 
-// Owns FINISH_BYTES of shared memory at AT.
+// Leaves this CTA's part in memory. The last to arrive adds all parts in their order, and gets true.
+// `rows` bounds the accumulators in use, four to every 8.
+INLINE bool add_parts(const Args& args, const Item& item, Totals& total, u32 rows, u32 finish_at) {
+  const u32 parts = uniform(item.parts);
+  auto place = [&](u32 part) { return args.partials + (part * (ACC / 2 * MATH_THREADS) + threadIdx.x); };
+  float4* own = place(item.part_at);
+  UNROLLED_FOR (int i = 0; i < ACC / 2; i++) {
+    if (i % 8 == 0 && i * 4 >= rows) break;
+    const float* four = total[i % 2] + i / 2 * 4;
+    __stcg(own + i * MATH_THREADS, make_float4(four[0], four[1], four[2], four[3]));
+  }
+  u32* arrived = shared_at<u32>(finish_at + 2 * EXCHANGE_BYTES);
+  named_sync(MATH_BARRIER, MATH_THREADS);
+  if (threadIdx.x == 0)
+    asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
+                 : "=r"(*arrived)
+                 : "l"(args.counters + item.first_at)
+                 : "memory");
+  named_sync(MATH_BARRIER, MATH_THREADS);
+  if (uniform(*arrived) != parts - 1) return false;
+  // Eight loads are in flight at a time, from several parts if tiles are small: this is the tail of a short call.
+  constexpr int LOADS = ROUND / 4, BATCH = 8 / LOADS;
+  UNROLLED_FOR (int start = 0; start < ACC / 2; start += LOADS) {
+    if (start * 4 >= rows) break;
+    float4 sums[LOADS] = {};
+    ROLLED_FOR (u32 first = 0; first < parts; first += BATCH) {
+      const float4* from = place(item.first_at + first) + start * MATH_THREADS;
+      UNROLLED_FOR (int i = 0; i < BATCH * LOADS; i++) {
+        const float4 part =
+            first + i / LOADS < parts && start + i % LOADS < ACC / 2 ? __ldcg(from + i * MATH_THREADS) : float4{};
+        float4& sum = sums[i % LOADS];
+        sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
+      }
+    }
+    UNROLLED_FOR (int i = 0; i < min(LOADS, ACC / 2 - start); i++) {
+      float* four = total[i % 2] + (start + i) / 2 * 4;
+      four[0] = sums[i].x, four[1] = sums[i].y, four[2] = sums[i].z, four[3] = sums[i].w;
+    }
+  }
+  return true;
+}
+
+// The intermediate of two neighbouring columns, in the operator's type, from {gate, gate, up, up}.
+INLINE u32 activate_pair(const Args& args, float4 sums, float weight, float4 factor, float4 bias) {
+  const float low = activate(args, fmaf(sums.x * weight, factor.x, bias.x), fmaf(sums.z * weight, factor.z, bias.z));
+  const float high = activate(args, fmaf(sums.y * weight, factor.y, bias.y), fmaf(sums.w * weight, factor.w, bias.w));
+  return pack_pair(DTYPE, low, high);
+}
+INLINE float routing_weight(const Args& args, const Item& item, u32 token) {
+  return DOWEIGHT ? args.weight_of_row[item.tile.first_row + min(token, item.tile.rows - 1)] : 1.f;
+}
+// Quantises one token's block of the intermediate from shared memory. Eight lanes share it, and the whole warp calls.
+INLINE void requantize(const Args& args, const Item& item, u32 token, u32 from) {
+  const u32 run = (item.tile.first_row + token) * args.row_tiles + item.row_tile;
+  Values v;
+  load_values<DTYPE>(v, shared_at<u8>(from), 0, 128, true);
+  store_block(v, token < item.tile.rows, args.out + u64(run) * BLOCK_BYTES, args.out_scales + run);
+  __syncwarp();
+}
+// Four neighbouring results of the second GEMM, in the operator's type.
+INLINE uint2 round_results(float4 sums, float4 factor, float4 bias) {
+  return make_uint2(pack_pair(DTYPE, fmaf(sums.x, factor.x, bias.x), fmaf(sums.y, factor.y, bias.y)),
+                    pack_pair(DTYPE, fmaf(sums.z, factor.z, bias.z), fmaf(sums.w, factor.w, bias.w)));
+}
+// The biases of the rows (w, g), where `index` is 8w + g.
+INLINE float4 biases(const Args& args, const Item& item, u32 index) {
+  return args.bias ? reinterpret_cast<const float4*>(args.bias)[item.slab(args) * 64 + index] : float4{};
+}
+
+// Finishes sums whose columns are tokens: total[pass][4j + 2h + e] of lane 4g + q is row (pass, h) of panel.cuh for
+// token 8j + 2q + e. Columns past the tile's rows hold anything, and are never stored. Owns FINISH_BYTES of shared
+// memory at AT.
 template <u32 AT>
 class Finisher {
   u32 buffer = 0;
 
-  // Leaves this CTA's part in memory. The last to arrive adds all parts in their order, and gets true.
-  INLINE bool add_parts(const Args& args, const Item& item, Totals& total) {
-    const u32 rows = uniform(item.tile.rows), parts = uniform(item.parts);
-    auto place = [&](u32 part) { return args.partials + (part * (ACC / 2 * MATH_THREADS) + threadIdx.x); };
-    float4* own = place(item.part_at);
-    UNROLL for (int i = 0; i < ACC / 2; i++) {
-      if (i % 8 == 0 && i * 4 >= rows) break;
-      const float* four = total[i % 2] + i / 2 * 4;
-      __stcg(own + i * MATH_THREADS, make_float4(four[0], four[1], four[2], four[3]));
-    }
-    u32* arrived = shared_at<u32>(AT + 2 * EXCHANGE_BYTES);
-    named_sync(MATH_BARRIER, MATH_THREADS);
-    if (threadIdx.x == 0)
-      asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(*arrived) : "l"(args.counters + item.first_at) : "memory");
-    named_sync(MATH_BARRIER, MATH_THREADS);
-    if (uniform(*arrived) != parts - 1) return false;
-    // Eight loads are in flight at a time, from several parts if tiles are small: this is the tail of a short call.
-    constexpr int LOADS = ROUND / 4, BATCH = 8 / LOADS;
-    UNROLL for (int start = 0; start < ACC / 2; start += LOADS) {
-      if (start * 4 >= rows) break;
-      float4 sums[LOADS] = {};
-      ROLLED for (u32 first = 0; first < parts; first += BATCH) {
-        const float4* from = place(item.first_at + first) + start * MATH_THREADS;
-        UNROLL for (int i = 0; i < BATCH * LOADS; i++) {
-          const float4 part = first + i / LOADS < parts ? __ldcg(from + i * MATH_THREADS) : float4{};
-          float4& sum = sums[i % LOADS];
-          sum.x += part.x, sum.y += part.y, sum.z += part.z, sum.w += part.w;
-        }
-      }
-      UNROLL for (int i = 0; i < LOADS; i++) {
-        float* four = total[i % 2] + (start + i) / 2 * 4;
-        four[0] = sums[i].x, four[1] = sums[i].y, four[2] = sums[i].z, four[3] = sums[i].w;
-      }
-    }
-    return true;
+  static INLINE float4 four_rows(const Totals& total, int column) {
+    const int i = column / 2 * 4 + column % 2;
+    return make_float4(total[0][i], total[0][i + 2], total[1][i], total[1][i + 2]);
   }
 
   // Activates, rounds to the operator's type as the reference does, and quantises: an item is one block of each row.
-  INLINE void store_intermediate(const Args& args, const Item& item, u32 warp, const Totals& total, float4 factor, float4 bias) {
+  INLINE void store_intermediate(const Args& args, const Item& item, u32 warp, const Totals& total, float4 factor,
+                                 float4 bias) {
     const u32 q = threadIdx.x % 4, rows = uniform(item.tile.rows);
     u32 pairs[ACC / 2] = {};
-    UNROLL for (int c = 0; c < ACC / 2; c++) {
+    UNROLLED_FOR (int c = 0; c < ACC / 2; c++) {
       if (c % 4 == 0 && 4 * c >= rows) break;
-      const u32 token = c / 2 * 8 + 2 * q + c % 2, i = c / 2 * 4 + c % 2;
-      const float weight = DOWEIGHT ? args.weight_of_row[item.tile.first_row + min(token, rows - 1)] : 1.f;
-      const float low = activate(args, fmaf(total[0][i] * weight, factor.x, bias.x), fmaf(total[1][i] * weight, factor.z, bias.z));
-      const float high = activate(args, fmaf(total[0][i + 2] * weight, factor.y, bias.y), fmaf(total[1][i + 2] * weight, factor.w, bias.w));
-      pairs[c] = pack_pair(DTYPE, low, high);
+      pairs[c] =
+          activate_pair(args, four_rows(total, c), routing_weight(args, item, c / 2 * 8 + 2 * q + c % 2), factor, bias);
     }
-    ROLLED for (u32 first = 0; first < rows; first += ROUND) {
+    ROLLED_FOR (u32 first = 0; first < rows; first += ROUND) {
       const u32 exchange = AT + buffer * EXCHANGE_BYTES;
       buffer ^= 1;
-      UNROLL for (int c = 0; c < ROUND / 4; c++)
+      UNROLLED_FOR (int c = 0; c < ROUND / 4; c++)
         shared_at<u32>(exchange + (c / 2 * 8 + 2 * q + c % 2) * EXCHANGE_PITCH)[threadIdx.x / 4] = pairs[c];
-      UNROLL for (int c = ROUND / 4; c < ACC / 2; c++) pairs[c - ROUND / 4] = pairs[c];
+      UNROLLED_FOR (int c = ROUND / 4; c < ACC / 2; c++) pairs[c - ROUND / 4] = pairs[c];
       named_sync(MATH_BARRIER, MATH_THREADS);
-      if (warp * 4 >= min(ROUND, rows - first)) continue;
-      const u32 token = first + threadIdx.x / 8, run = (item.tile.first_row + token) * args.row_tiles + item.row_tile;
-      Values v;
-      load_values<DTYPE>(v, shared_at<u8>(exchange + threadIdx.x / 8 * EXCHANGE_PITCH), 0, 128, true);
-      store_block(v, token < rows, args.out + u64(run) * BLOCK_BYTES, args.out_scales + run);
-      __syncwarp();
+      if (warp * 4 < min(ROUND, rows - first))
+        requantize(args, item, first + threadIdx.x / 8, exchange + threadIdx.x / 8 * EXCHANGE_PITCH);
     }
   }
 
   // A lane's four rows are neighbours, so a warp writes 64 bytes of each token with no transpose.
   INLINE void store_results(const Args& args, const Item& item, const Totals& total, float4 factor, float4 bias) {
     const u32 first = threadIdx.x % 4 * 2, pitch = args.row_tiles * 64, rows = uniform(item.tile.rows);
-    uint2* to = reinterpret_cast<uint2*>(args.out) + u64(item.tile.first_row + first) * pitch + item.row_tile * 64 + threadIdx.x / 4;
-    UNROLL for (int c = 0; c < ACC / 2; c++) {
-      const int token = c / 2 * 8 + c % 2, i = c / 2 * 4 + c % 2;
+    uint2* to = reinterpret_cast<uint2*>(args.out) + u64(item.tile.first_row + first) * pitch + item.row_tile * 64 +
+                threadIdx.x / 4;
+    UNROLLED_FOR (int c = 0; c < ACC / 2; c++) {
+      const int token = c / 2 * 8 + c % 2;
       if (token % 16 == 0 && token >= rows) break;
-      const u32 low = pack_pair(DTYPE, fmaf(total[0][i], factor.x, bias.x), fmaf(total[0][i + 2], factor.y, bias.y));
-      const u32 high = pack_pair(DTYPE, fmaf(total[1][i], factor.z, bias.z), fmaf(total[1][i + 2], factor.w, bias.w));
-      if (first + token < rows) to[token * pitch] = make_uint2(low, high);
+      if (first + token < rows) to[token * pitch] = round_results(four_rows(total, c), factor, bias);
     }
   }
 
  public:
   // `factor` is the lane's four row factors.
   INLINE void finish(const Args& args, const Item& item, u32 warp, Totals& total, float4 factor) {
-    if (STAGE == 1 && uniform(item.parts) > 1 && !add_parts(args, item, total)) return;
-    const float4 bias = args.bias ? reinterpret_cast<const float4*>(args.bias)[item.slab(args) * 64 + threadIdx.x / 4] : float4{};
+    if (STAGE == 1 && uniform(item.parts) > 1 && !add_parts(args, item, total, uniform(item.tile.rows), AT)) return;
+    const float4 bias = biases(args, item, threadIdx.x / 4);
     if constexpr (STAGE == 1) store_intermediate(args, item, warp, total, factor, bias);
     else store_results(args, item, total, factor, bias);
   }

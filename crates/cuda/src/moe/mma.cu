@@ -1,5 +1,5 @@
 // Either GEMM of a MoE for sm_80 and later, with nothing newer than mma.sync. It shares the Hopper kernel's weights,
-// schedule and finish. Each lane reads its 32 weights per row, and the same 32 values of 16-bit tokens, straight from memory.
+// schedule and finish. Each lane reads its 32 weights per row, and the same 32 of 16-bit tokens, from memory.
 #include "finish.cuh"
 #include "panel.cuh"
 
@@ -16,34 +16,36 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
   for (Item item; schedule.next(item);) {
     const u64 slab = item.slab(args), first = slab * args.blocks + item.first_block;
     u32 runs[TOKENS / 8];
-    UNROLL for (int j = 0; j < TOKENS / 8; j++) {
+    UNROLLED_FOR (int j = 0; j < TOKENS / 8; j++) {
       const u32 row = item.tile.first_row + min(8 * j + g, item.tile.rows - 1);
       runs[j] = (STAGE == 1 ? args.token_of_row[row] : row) * args.blocks + item.first_block;
     }
     Totals total = {};
     Codes codes[2];
-    UNROLL for (int pass = 0; pass < 2; pass++) codes[pass].load(args.panels + first * PANEL_BYTES, share, pass);
-    ROLLED for (u32 block = 0; block < item.blocks; block++) {
+    UNROLLED_FOR (int pass = 0; pass < 2; pass++) codes[pass].load(args.panels + first * PANEL_BYTES, share, pass);
+    ROLLED_FOR (u32 block = 0; block < item.blocks; block++) {
       u32 a[2][8][4];
       float of_weights[2];
-      UNROLL for (int pass = 0; pass < 2; pass++) {
-        UNROLL for (int step = 0; step < 8; step++) codes[pass].wide(MMA_TYPE, a[pass][step], step);
+      UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
+        UNROLLED_FOR (int step = 0; step < 8; step++) codes[pass].wide(MMA_TYPE, a[pass][step], step);
         if (block + 1 < item.blocks) codes[pass].load(args.panels + (first + block + 1) * PANEL_BYTES, share, pass);
         if (FORMAT == FP8) of_weights[pass] = args.factors[(first + block) * 4 + (STAGE == 1 ? pass : warp / 4)];
       }
-      UNROLL for (int j = 0; j < TOKENS / 8; j++) {
+      UNROLLED_FOR (int j = 0; j < TOKENS / 8; j++) {
         if (8 * j >= item.tile.rows) break;
         const uint4* from = reinterpret_cast<const uint4*>(args.tokens + u64(runs[j] + block) * BLOCK_BYTES) + 4 * q;
         u32 b[16];
-        UNROLL for (int i = 0; i < 4; i++) spread(b + 4 * i, from[i]);
+        UNROLLED_FOR (int i = 0; i < 4; i++) spread(b + 4 * i, from[i]);
         const float of_token = FORMAT == FP8 ? args.token_scales[runs[j] + block] : 1.f;
-        UNROLL for (int pass = 0; pass < 2; pass++) {
+        UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
           float part[4] = {}, *sums = total[pass] + 4 * j;
-          UNROLL for (int step = 0; step < 8; step++) mma(MMA_TYPE, FORMAT == FP8 ? part : sums, a[pass][step], b[2 * step], b[2 * step + 1]);
-          if (FORMAT == FP8) UNROLL for (int e = 0; e < 2; e++) {
-            const float scale = __shfl_sync(ALL_LANES, of_token, (2 * q + e) * 4) * of_weights[pass];
-            sums[e] = fmaf(scale, part[e], sums[e]), sums[2 + e] = fmaf(scale, part[2 + e], sums[2 + e]);
-          }
+          UNROLLED_FOR (int step = 0; step < 8; step++)
+            mma(MMA_TYPE, FORMAT == FP8 ? part : sums, a[pass][step], b[2 * step], b[2 * step + 1]);
+          if (FORMAT == FP8)
+            UNROLLED_FOR (int e = 0; e < 2; e++) {
+              const float scale = __shfl_sync(ALL_LANES, of_token, (2 * q + e) * 4) * of_weights[pass];
+              sums[e] = fmaf(scale, part[e], sums[e]), sums[2 + e] = fmaf(scale, part[2 + e], sums[2 + e]);
+            }
         }
       }
     }

@@ -7,7 +7,7 @@ mod plan;
 pub mod scheme;
 pub mod workspace;
 
-pub use config::{Config, Pair, REGISTRY};
+pub use config::{Config, Form, Pair, REGISTRY};
 pub use cost::candidates;
 pub use plan::Plan;
 pub use scheme::Scheme;

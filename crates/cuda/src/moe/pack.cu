@@ -27,18 +27,19 @@ struct Group {
   INLINE Group(const Args& args, u64 row, bool live, u32 group) {
     if (!live || group * 32 >= args.columns) return;
     const u32* from = reinterpret_cast<const u32*>(args.codes) + row * (args.columns / PER_WORD) + group * WORDS;
-    UNROLL for (int i = 0; i < WORDS; i++) if (group * 32 + i * PER_WORD < args.columns) words[i] = from[i];
+    UNROLLED_FOR (int i = 0; i < WORDS; i++)
+      if (group * 32 + i * PER_WORD < args.columns) words[i] = from[i];
     if (FORMAT != FP8) scale = args.scales[row * ((args.columns + 31) / 32) + group];
   }
 
   INLINE bool is_zero() const {
     u32 any = 0;
-    UNROLL for (int i = 0; i < WORDS; i++) any |= words[i];
+    UNROLLED_FOR (int i = 0; i < WORDS; i++) any |= words[i];
     return scale != 255 && !(any & (FORMAT == MXFP4 ? 0x77777777 : 0x7f7f7f7f));
   }
   INLINE bool has_nan() const {
     u32 any = 0;
-    UNROLL for (int i = 0; i < WORDS; i++) any |= (words[i] & 0x7f7f7f7f) + 0x01010101;
+    UNROLLED_FOR (int i = 0; i < WORDS; i++) any |= (words[i] & 0x7f7f7f7f) + 0x01010101;
     return FORMAT != MXFP4 && (any & 0x80808080);
   }
   INLINE float value(int i) const {
@@ -51,12 +52,13 @@ struct Group {
   INLINE void lower(int binades) {
     if (binades <= 0) return;
     const float factor = power_of_two(-binades);
-    UNROLL for (int w = 0; w < WORDS; w++) {
+    UNROLLED_FOR (int w = 0; w < WORDS; w++) {
       u32 word = 0;
       if constexpr (FORMAT == MXFP4) {
-        UNROLL for (int i = 0; i < 8; i++) word |= e2m1_code(value(8 * w + i) * factor) << 4 * i;
+        UNROLLED_FOR (int i = 0; i < 8; i++) word |= e2m1_code(value(8 * w + i) * factor) << 4 * i;
       } else {
-        word = e4m3_codes({value(4 * w) * factor, value(4 * w + 1) * factor, value(4 * w + 2) * factor, value(4 * w + 3) * factor});
+        word = e4m3_codes(
+            {value(4 * w) * factor, value(4 * w + 1) * factor, value(4 * w + 2) * factor, value(4 * w + 3) * factor});
       }
       words[w] = word;
     }
@@ -66,11 +68,11 @@ struct Group {
 
 INLINE u32 move_signs(u32 word) {
   u32 moved = word & 0x77777777;
-  UNROLL for (int i = 0; i < 8; i++) moved |= (word >> (4 * i + 3) & 1) << (i % 4 * 8 + (i < 4 ? 7 : 3));
+  UNROLLED_FOR (int i = 0; i < 8; i++) moved |= (word >> (4 * i + 3) & 1) << (i % 4 * 8 + (i < 4 ? 7 : 3));
   return moved;
 }
 INLINE float sum_over_warp(float value) {
-  UNROLL for (int step = 1; step < 32; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
+  UNROLLED_FOR (int step = 1; step < 32; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
   return value;
 }
 
@@ -84,7 +86,8 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   const u64 slab = u64(expert) * args.tiles + tile;
   const bool live = within < args.rows;
 
-  // Folding keeps the row's largest scale, and brings 4-bit groups within 11 binades of it and 8-bit ones level with it.
+  // Folding keeps the row's largest scale, and brings 4-bit groups within 11 binades of it and 8-bit ones level with
+  // it.
   int top = 0;
   if (FOLDED) {
     for (u32 i = lane; i < groups; i += 32) {
@@ -106,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
       has_nan |= stored.has_nan();
       if (!FOLDED || stored.is_zero()) continue;
       const float before = power_of_two(stored.scale - top), after = power_of_two(group.scale - top);
-      UNROLL for (int c = 0; c < 32; c++) {
+      UNROLLED_FOR (int c = 0; c < 32; c++) {
         const float value = stored.value(c) * before, lost = value - group.value(c) * after;
         norm += value * value, loss += lost * lost;
       }
@@ -117,10 +120,12 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
     nibbles |= __shfl_xor_sync(ALL_LANES, nibbles, 2);
     if (i >= groups) continue;
     u8* panel = args.panels + (slab * args.blocks + i / 4) * PANEL_BYTES;
-    if (FORMAT == MXFP4) UNROLL for (int w = 0; w < WORDS; w++) group.words[w] = move_signs(group.words[w]);
-    UNROLL for (int c = 0; c < WORDS / 4; c++) {
+    if (FORMAT == MXFP4)
+      UNROLLED_FOR (int w = 0; w < WORDS; w++) group.words[w] = move_signs(group.words[w]);
+    UNROLLED_FOR (int c = 0; c < WORDS / 4; c++) {
       const u32* words = group.words + 4 * c;
-      *reinterpret_cast<uint4*>(panel + row.chunk_at(q * (WORDS / 4) + c)) = make_uint4(words[0], words[1], words[2], words[3]);
+      *reinterpret_cast<uint4*>(panel + row.chunk_at(q * (WORDS / 4) + c)) =
+          make_uint4(words[0], words[1], words[2], words[3]);
     }
     if (HAS_GROUP_SCALES) panel[row.scales_at() + q] = group.scale;
     if (FORMAT == MXFP4 && FOLDED && q == 0) *reinterpret_cast<u16*>(panel + row.scales_at()) = nibbles;
@@ -133,9 +138,11 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   }
   if (args.bias && lane == 0) args.packed_bias[slab * 256 + index] = live ? args.bias[source] : 0;
   if (FORMAT != FP8) {
-    if (lane == 0) args.factors[slab * 256 + index] = FOLDED ? e8m0_value(top) * (FORMAT == MXFP4 ? 0x1p-6f : 1.f) : 1.f;
+    if (lane == 0)
+      args.factors[slab * 256 + index] = FOLDED ? e8m0_value(top) * (FORMAT == MXFP4 ? 0x1p-6f : 1.f) : 1.f;
   } else if (index == 0 || index == (args.gated ? 2 : 128)) {
-    const float* scales = reinterpret_cast<const float*>(args.scales) + (matrix * ((args.rows + 127) / 128) + within / 128) * args.blocks;
+    const float* scales =
+        reinterpret_cast<const float*>(args.scales) + (matrix * ((args.rows + 127) / 128) + within / 128) * args.blocks;
     for (u32 block = lane; block < args.blocks; block += 32) {
       float* to = args.factors + (slab * args.blocks + block) * 4 + (index != 0);
       to[0] = live ? scales[block] : 0, to[2] = 0;

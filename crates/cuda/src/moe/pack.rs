@@ -40,6 +40,8 @@ pub struct Matrix {
     pub panels: u64,
     pub factors: u64,
     pub bias: Option<u64>,
+    /// What one tile of rows takes in each of those three.
+    pub tile_bytes: [usize; 3],
 }
 
 /// Both GEMMs' weights, and the buffer's size.
@@ -48,14 +50,11 @@ pub fn arrange(layout: &ExpertLayout) -> ([Matrix; 2], usize) {
     let (model_blocks, inter_blocks) = (shape.model_dim.div_ceil(BLOCK), shape.inter_dim.div_ceil(BLOCK));
     let sizes = [(inter_blocks, model_blocks, layout.bias1), (model_blocks.div_ceil(2), inter_blocks, layout.bias2)];
     let matrices = sizes.map(|(row_tiles, blocks, has_bias)| {
-        let (slabs, per_row_bytes) = (shape.expert * row_tiles, 4 * Panels::ROWS);
-        Matrix {
-            row_tiles,
-            blocks,
-            panels: regions.take(slabs * blocks * Panels { format: shape.format, folded: layout.folded }.bytes()),
-            factors: regions.take(slabs * if shape.format == WeightFormat::Fp8 { 16 * blocks } else { per_row_bytes }),
-            bias: has_bias.then(|| regions.take(slabs * per_row_bytes)),
-        }
+        let (panels, per_row_bytes) = (Panels { format: shape.format, folded: layout.folded }, 4 * Panels::ROWS);
+        let factor_bytes = if shape.format == WeightFormat::Fp8 { 16 * blocks } else { per_row_bytes };
+        let tile_bytes = [blocks * panels.bytes(), factor_bytes, if has_bias { per_row_bytes } else { 0 }];
+        let [panels, factors, bias] = tile_bytes.map(|bytes| regions.take(shape.expert * row_tiles * bytes));
+        Matrix { row_tiles, blocks, panels, factors, bias: has_bias.then_some(bias), tile_bytes }
     });
     (matrices, regions.bytes)
 }

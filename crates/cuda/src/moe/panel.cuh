@@ -1,12 +1,12 @@
 // The layout of packed experts, and how a lane turns its share of them into MMA fragments.
 //
-// A matrix is [expert][tile of 256 rows][K block of 128] panels. Lane 4g + q of warp w (0 to 7) works on four of a tile's
-// rows, named (pass, h), and so holds
+// A matrix is [expert][tile of 256 rows][K block of 128] panels. Lane 4g + q of warp w (0 to 7) works on four of a
+// tile's rows, named (pass, h), and so holds
 //   in the first GEMM    gate (pass 0) and up (pass 1) of column 128 * tile + 16w + 2g + h;
 //   in the second        output 256 * tile + 32w + 4g + 2 * pass + h.
 // Of each row it decodes columns 32q to 32q + 31, which is one MX group.
 //
-// 8-bit codes   The image that wgmma reads: [w / 4][pass][w % 4][h][g] rows of 128 bytes, with the 128-byte swizzle.
+// 8-bit codes   The image that wgmma reads: [pass][w][h][g] rows of 128 bytes, with the 128-byte swizzle.
 // 4-bit codes   [w][pass][h][lane][4 words]. Nibble i of a word is its i-th weight's magnitude. Bit 7 of byte i is the
 //               sign of weight i, and bit 3 that of weight 4 + i.
 // Scales        FP8 keeps [expert][tile][block][4] f32 apart: gate and up, or the tile's two halves.
@@ -33,7 +33,7 @@ struct Row {
   // Where a panel has the row's 16-byte chunk: one of four for 4-bit codes, or of eight.
   INLINE u32 chunk_at(u32 chunk) const {
     if (FORMAT == MXFP4) return warp * 2048 + pass * 1024 + h * 512 + g * 64 + chunk * 16;
-    return (warp / 4 * 128 + pass * 64 + warp % 4 * 16 + h * 8 + g) * 128 + (chunk ^ g) * 16;
+    return (pass * 128 + warp * 16 + h * 8 + g) * 128 + (chunk ^ g) * 16;
   }
   INLINE u32 scales_at() const { return CODE_BYTES + index() * (HAS_GROUP_SCALES ? 4 : 2); }
 };
@@ -57,7 +57,7 @@ struct Codes {
 
   INLINE void load(const u8* panel, const Share& share, u32 pass) {
     const u8* first_scale = panel + share.scales_at + (Row{0, 0, pass, 0}.scales_at() - CODE_BYTES);
-    UNROLL for (u32 h = 0; h < 2; h++) {
+    UNROLLED_FOR (u32 h = 0; h < 2; h++) {
       const u8* row = panel + Row{0, 0, pass, h}.chunk_at(0);
       spread(words[h], *reinterpret_cast<const uint4*>(row + share.codes_at));
       if constexpr (FORMAT != MXFP4) spread(words[h] + 4, *reinterpret_cast<const uint4*>(row + (share.codes_at ^ 16)));
@@ -69,27 +69,45 @@ struct Codes {
     }
   }
 
-  // Weights 4j to 4j + 3 of row h, in e4m3.
-  INLINE u32 e4m3(int h, int j) const {
-    if constexpr (FORMAT != MXFP4) return words[h][j];
-    // A table of {0, 0.5, 1, 1.5, 2, 3, 4, 6} * 2^(binades - 5): a binade adds 8 to a code, and zero stays zero.
-    const u32 binades = FOLDED ? scales[h] : 5, word = words[h][j / 2];
+  // Row h's table of magnitudes in e4m3, {0, 0.5, 1, 1.5, 2, 3, 4, 6} * 2^(binades - 5). A binade adds 8 to a code.
+  INLINE uint2 table(int h) const {
+    const u32 binades = FOLDED ? scales[h] : 5;
+    return make_uint2(0x14100800 + binades * 0x08080800, 0x24201c18 + binades * 0x08080808);
+  }
+  // The entries of 4-bit weights 4j to 4j + 3 of row h in a table of bytes, and their signs.
+  INLINE u32 look_up(uint2 table, int h, int j) const {
     u32 magnitudes;  // in PTX, or the compiler masks each half apart
-    asm("and.b32 %0, %1, 0x77777777;" : "=r"(magnitudes) : "r"(word));
-    const u32 low = 0x14100800 + binades * 0x08080800, high = 0x24201c18 + binades * 0x08080808;
-    return permute(low, high, j % 2 ? magnitudes >> 16 : magnitudes) | ((j % 2 ? word << 4 : word) & 0x80808080);
+    asm("and.b32 %0, %1, 0x77777777;" : "=r"(magnitudes) : "r"(words[h][j / 2]));
+    return permute(table.x, table.y, j % 2 ? magnitudes >> 16 : magnitudes);
+  }
+  INLINE u32 signs(int h, int j) const { return words[h][j / 2] << j % 2 * 4 & 0x80808080; }
+
+  // Weights 4j + 2 * half and the next of row h, as a 16-bit pair. 4-bit ones look up its high and low bytes apart, in
+  // tables made of the e4m3 one by moving the bits into place and adding the difference of the exponents' biases.
+  INLINE u32 pair(int type, int h, int j, int half) const {
+    if constexpr (FORMAT != MXFP4) return widen_e4m3(type, words[h][j], half);
+    const uint2 codes = table(h);
+    const u32 shift = type == BF16 ? 4 : 1, mask = 0x01010101 * (0x7f >> shift),
+              bias = type == BF16 ? 0x3c3c3c3c : 0x20202020;
+    const uint2 high = make_uint2((codes.x >> shift & mask) + (bias << 8), (codes.y >> shift & mask) + bias);
+    const u32 low = type == BF16 ? look_up(make_uint2(codes.x << 4 & 0xf0f0f0f0, codes.y << 4 & 0xf0f0f0f0), h, j) : 0;
+    return permute(low, look_up(high, h, j) | signs(h, j), half ? 0x7362 : 0x5140);
   }
 
-  // The A fragment of k32 step 0 to 3.
-  INLINE void narrow(u32 (&fragment)[4], int step) const {
-    UNROLL for (int i = 0; i < 4; i++) fragment[i] = e4m3(i % 2, 2 * step + i / 2);
+  // The A fragment of k32 step 0 to 3, from 4-bit weights. Unless `live` it is zero.
+  INLINE void narrow(u32 (&fragment)[4], int step, bool live) const {
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
+      const int h = i % 2, j = 2 * step + i / 2;
+      fragment[i] = look_up(live ? table(h) : uint2{}, h, j) | signs(h, j);
+    }
   }
 
   // The A fragment of k16 step 0 to 7, in a 16-bit type. Unfolded scales are applied here, and need bf16's range.
   INLINE void wide(int type, u32 (&fragment)[4], int step) const {
-    UNROLL for (int i = 0; i < 4; i++) {
-      fragment[i] = widen_e4m3(type, e4m3(i % 2, step), i / 2);
-      if (HAS_GROUP_SCALES) fragment[i] = multiply_pairs(BF16, fragment[i], permute(__float_as_uint(e8m0_value(scales[i % 2])), 0, 0x3232));
+    UNROLLED_FOR (int i = 0; i < 4; i++) {
+      fragment[i] = pair(type, i % 2, step, i / 2);
+      if (HAS_GROUP_SCALES)
+        fragment[i] = multiply_pairs(BF16, fragment[i], permute(__float_as_uint(e8m0_value(scales[i % 2])), 0, 0x3232));
     }
   }
 };

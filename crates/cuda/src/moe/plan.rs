@@ -1,5 +1,7 @@
-//! A MoE call from its operands to its launches: four for each chunk of tokens, chained by PDL.
+//! A MoE call from its operands to its launches: a chain for each chunk of tokens.
 #![allow(unsafe_code)]
+
+use std::ops::Range;
 
 use tilehone_core::{Activation, ExpertFilter, MoeArgs, MoePlan, MoeSpec, Result, Stages, Stream};
 
@@ -37,8 +39,10 @@ pub struct PrepareArgs {
     filter_kind: u32,
     filter_len: u32,
     tile_rows: u32,
+    granule: u32,
     sorters: u32,
     counter_count: u32,
+    padding: u32,
 }
 
 /// The twin of `Args` in `schedule.cuh`.
@@ -58,12 +62,23 @@ pub struct GemmArgs {
     out_scales: u64,
     partials: u64,
     counters: u64,
+    tickets: u64,
     row_tiles: u32,
     blocks: u32,
     limit: f32,
     alpha: f32,
     up_offset: f32,
-    padding: u32,
+    expert_tiles: u32,
+}
+
+/// The twin of `Args` in `level.cu`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct LevelArgs {
+    codes: u64,
+    scales: u64,
+    rows: u32,
+    blocks: u32,
 }
 
 /// The twin of `Args` in `combine.cu`.
@@ -77,7 +92,7 @@ pub struct CombineArgs {
     token_count: u32,
     row_chunks: u32,
     out_chunks: u32,
-    padding: u32,
+    out_pitch: u32,
 }
 
 /// The addresses of one chunk's operands.
@@ -97,10 +112,14 @@ pub struct Plan {
     context: &'static Context,
     spec: MoeSpec,
     tile_rows: usize,
+    granule: usize,
     workspace: Workspace,
     matrices: [Matrix; 2],
     geometries: [Geometry; 2],
-    kernels: [Function; 4],
+    prepare: Function,
+    level: Option<Function>,
+    gemms: [Function; 2],
+    combine: Function,
 }
 
 impl Plan {
@@ -108,15 +127,20 @@ impl Plan {
         pack::check(&spec.layout)?;
         let (first, folded) = (pair.0[0], spec.layout.folded);
         let scheme = Scheme::new(&spec.problem, folded, first.libtype);
-        let [prepare, gate_up, down, combine] = context.functions(&pair.sources(&spec.problem, folded))?;
+        let kernels = context.functions(&pair.sources(&spec.problem, folded))?;
         Ok(Self {
             context,
             spec: *spec,
             tile_rows: first.tokens,
+            granule: first.granule(scheme),
             workspace: Workspace::new(context.chip, &spec.problem, scheme, first.tokens),
             matrices: pack::arrange(&spec.layout).0,
             geometries: pair.0.map(|config| config.geometry(context.chip, scheme)),
-            kernels: [prepare.beside_big_kernels()?, gate_up, down, combine.beside_big_kernels()?],
+            prepare: kernels[0].beside_big_kernels()?,
+            level: kernels.get(4).map(|level| level.beside_big_kernels()).transpose()?,
+            gemms: [kernels[1], kernels[2]],
+            // A long sum needs L1 for its loads in flight more than it needs an early start.
+            combine: if first.tokens <= 32 { kernels[3].beside_big_kernels()? } else { kernels[3] },
         })
     }
 
@@ -151,20 +175,23 @@ impl Plan {
             filter_len: filter_len as u32,
             tile_rows: self.tile_rows as u32,
             sorters: sorters as u32,
-            counter_count: at.parts as u32,
+            granule: self.granule as u32,
+            counter_count: at.parts as u32 + 1,
+            padding: 0,
         };
         let ctas = sorters + (chunk.tokens * blocks).div_ceil(32);
         (args, Geometry { shared_bytes: 4 * (10 * problem.expert + filter_len), ..Geometry::new(ctas, 256) })
     }
 
-    /// The arguments of the first GEMM (0) or the second (1).
-    fn gemm(&self, chunk: &Chunk, index: usize) -> GemmArgs {
+    /// The arguments of the first GEMM (0) or the second (1), for these tiles of each expert's weight rows.
+    fn gemm(&self, chunk: &Chunk, index: usize, tiles: &Range<usize>) -> GemmArgs {
         let (problem, at, base, matrix) = (&self.spec.problem, &self.workspace, chunk.workspace, &self.matrices[index]);
         let (alpha, up_offset) = if problem.activation == Activation::Swiglu { (1.702, 1.0) } else { (1.0, 0.0) };
+        let [panels, factors, bias] = matrix.tile_bytes.map(|bytes| chunk.weights + (tiles.start * bytes) as u64);
         GemmArgs {
-            panels: chunk.weights + matrix.panels,
-            factors: chunk.weights + matrix.factors,
-            bias: matrix.bias.map_or(0, |bias| chunk.weights + bias),
+            panels: panels + matrix.panels,
+            factors: factors + matrix.factors,
+            bias: matrix.bias.map_or(0, |offset| bias + offset),
             tokens: base + [at.tokens, at.intermediate][index],
             token_scales: base + [at.token_scales, at.intermediate_scales][index],
             tile_count: base + at.tile_count,
@@ -175,46 +202,61 @@ impl Plan {
             out_scales: base + at.intermediate_scales,
             partials: base + at.partials,
             counters: base + at.counters,
-            row_tiles: matrix.row_tiles as u32,
+            tickets: base + at.counters + 4 * at.parts as u64,
+            row_tiles: tiles.len() as u32,
             blocks: matrix.blocks as u32,
             limit: self.spec.limit(),
             alpha,
             up_offset,
-            padding: 0,
+            expert_tiles: matrix.row_tiles as u32,
         }
     }
 
-    fn combine(&self, chunk: &Chunk) -> (CombineArgs, Geometry) {
+    fn combine(&self, chunk: &Chunk, tiles: &Range<usize>) -> (CombineArgs, Geometry) {
         let (problem, at) = (&self.spec.problem, &self.workspace);
+        let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
         let args = CombineArgs {
             rows: chunk.workspace + at.results,
             row_of_slot: chunk.workspace + at.row_of_slot,
             weights: if problem.doweight_stage1 { 0 } else { chunk.topk_weight },
-            out: chunk.out,
+            out: chunk.out + 2 * columns.start as u64,
             token_count: chunk.tokens as u32,
-            row_chunks: (self.matrices[1].row_tiles * Panels::ROWS / 8) as u32,
-            out_chunks: (problem.model_dim / 8) as u32,
-            padding: 0,
+            row_chunks: (tiles.len() * Panels::ROWS / 8) as u32,
+            out_chunks: (columns.len() / 8) as u32,
+            out_pitch: (problem.model_dim / 8) as u32,
         };
-        (args, Geometry::new((chunk.tokens * problem.model_dim / 8).div_ceil(128), 128))
+        (args, Geometry::new((chunk.tokens * columns.len() / 8).div_ceil(128), 128))
     }
 
     /// # Safety
     /// `chunk` must lie within operands that were checked against this plan.
     unsafe fn launch(&self, stream: Stream, chunk: &Chunk, stages: Stages) -> Result<()> {
-        let ([prepare, gate_up, down, combine], (args, geometry)) = (self.kernels, self.prepare(chunk));
+        let ((prepare, geometry), at) = (self.prepare(chunk), &self.workspace);
+        let [gate_up, down] = self.matrices;
         // SAFETY: the caller vouches for the operands, and `Workspace` sized each region for a chunk. The sort admits
         // only ids of local experts, so no routing leads outside the weights.
         unsafe {
-            prepare.launch(stream, &geometry, &[], &args)?;
-            gate_up.launch(stream, &self.geometries[0], &[], &self.gemm(chunk, 0))?;
+            let level = |codes: u64, scales: u64, rows: usize, matrix: Matrix| {
+                let (codes, scales) = (chunk.workspace + codes, chunk.workspace + scales);
+                let args = LevelArgs { codes, scales, rows: rows as u32, blocks: matrix.blocks as u32 };
+                self.level
+                    .map_or(Ok(()), |level| level.launch(stream, &Geometry::new(rows.div_ceil(8), 256), &[], &args))
+            };
+            self.prepare.launch(stream, &geometry, &[], &prepare)?;
+            level(at.tokens, at.token_scales, chunk.tokens, gate_up)?;
+            self.gemms[0].launch(stream, &self.geometries[0], &[], &self.gemm(chunk, 0, &(0..gate_up.row_tiles)))?;
             if stages == Stages::First {
                 return Ok(());
             }
-            down.launch(stream, &self.geometries[1], &[], &self.gemm(chunk, 1))?;
-            let (args, geometry) = self.combine(chunk);
-            combine.launch(stream, &geometry, &[], &args)
+            level(at.intermediate, at.intermediate_scales, chunk.tokens * self.spec.problem.topk, down)?;
+            for first in (0..down.row_tiles).step_by(at.slice_tiles) {
+                let tiles = first..down.row_tiles.min(first + at.slice_tiles);
+                self.gemms[1].launch(stream, &self.geometries[1], &[], &self.gemm(chunk, 1, &tiles))?;
+                let (combine, geometry) = self.combine(chunk, &tiles);
+                self.combine.launch(stream, &geometry, &[], &combine)?;
+            }
         }
+        Ok(())
     }
 }
 

@@ -1,4 +1,5 @@
-// A MoE's first launch. The first `sorters` CTAs sort slots by expert and cut them into tiles; the rest quantise tokens.
+// A MoE's first launch. The first `sorters` CTAs sort slots by expert and cut them into tiles.
+// The rest quantise tokens.
 //
 // Order    The sort is stable, so a slot's row, and with it the order of its sums, depends on the routing alone.
 //          Each sorter counts all slots, and places only its own run of them. None waits for another.
@@ -19,10 +20,11 @@ struct Args {
   u32* token_of_row;
   float* weight_of_row;
   int* row_of_slot;  // -1 for a slot with no local expert
-  u32* counters;     // of split K, cleared here
+  u32* counters;     // of split K and of tickets, cleared here
   u32 token_count, columns, blocks, topk, experts;
   u32 filter_kind, filter_len;
-  u32 tile_rows, sorters, counter_count;
+  u32 tile_rows, granule;  // a tile's most rows, and the steps in which its cost rises
+  u32 sorters, counter_count, padding;
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
@@ -32,19 +34,21 @@ constexpr u32 THREADS = 256, WARPS = THREADS / 32, NO_EXPERT = ~0u;
 INLINE u64 sum_before(u64 value) {
   __shared__ u64 of_warp[WARPS];
   u64 sum = value;
-  UNROLL for (u32 step = 1; step < 32; step *= 2) {
+  UNROLLED_FOR (u32 step = 1; step < 32; step *= 2) {
     const u64 earlier = __shfl_up_sync(ALL_LANES, sum, step);
     if (lane_id() >= step) sum += earlier;
   }
   if (lane_id() == 31) of_warp[threadIdx.x / 32] = sum;
   __syncthreads();
-  UNROLL for (u32 warp = 0; warp < WARPS; warp++) if (warp < threadIdx.x / 32) sum += of_warp[warp];
+  UNROLLED_FOR (u32 warp = 0; warp < WARPS; warp++)
+    if (warp < threadIdx.x / 32) sum += of_warp[warp];
   return sum - value;
 }
 
 // Fills `local` with each global id's local index.
 INLINE void read_filter(const Args& args, int* local) {
-  const u32 share = (args.filter_len + THREADS - 1) / THREADS, first = threadIdx.x * share, end = min(first + share, args.filter_len);
+  const u32 share = (args.filter_len + THREADS - 1) / THREADS, first = threadIdx.x * share,
+            end = min(first + share, args.filter_len);
   u32 present = 0;
   for (u32 id = first; id < end; id++) present += (local[id] = args.filter[id]) != 0;
   if (args.filter_kind == MAP) return;
@@ -58,7 +62,7 @@ INLINE void lay_out(const Args& args, u32* counts) {
   const u32 first = threadIdx.x * share, end = min(first + share, experts);
   auto rows_of = [&](u32 expert) {
     u32 rows = 0;
-    UNROLL for (u32 part = 0; part < WARPS + 2; part++) rows += counts[part * experts + expert];
+    UNROLLED_FOR (u32 part = 0; part < WARPS + 2; part++) rows += counts[part * experts + expert];
     return rows;
   };
   auto tiles_for = [&](u32 rows) { return (rows + args.tile_rows - 1) / args.tile_rows; };
@@ -70,11 +74,13 @@ INLINE void lay_out(const Args& args, u32* counts) {
     const u32 rows = rows_of(expert), tiles = tiles_for(rows);
     if (blockIdx.x == 0 && rows) {
       // Even tiles: none is left with a few rows that cost a whole pass over the weights.
-      const u32 size = min(args.tile_rows, ((rows + tiles - 1) / tiles + 15) / 16 * 16);
-      for (u32 i = 0; i < tiles; i++) args.tiles[tile + i] = {expert, row + i * size, min(size, rows - i * size), tiles == 1};
+      const u32 size =
+          min(args.tile_rows, ((rows + tiles - 1) / tiles + args.granule - 1) / args.granule * args.granule);
+      for (u32 i = 0; i < tiles; i++)
+        args.tiles[tile + i] = {expert, row + i * size, min(size, rows - i * size), tiles == 1};
     }
     tile += tiles;
-    UNROLL for (u32 part = 0; part < WARPS + 2; part++) {
+    UNROLLED_FOR (u32 part = 0; part < WARPS + 2; part++) {
       const u32 count = counts[part * experts + expert];
       counts[part * experts + expert] = row, row += count;
     }
@@ -93,16 +99,20 @@ INLINE void sort(const Args& args) {
   wait_for_previous_grid();
 
   auto id_of = [&](u32 slot, u32 end) -> u32 { return slot < end ? args.ids[slot] : NO_EXPERT; };
-  auto expert_of = [&](u32 id) -> u32 { return args.filter_kind == NO_FILTER ? id : id < args.filter_len ? local[id] : NO_EXPERT; };
+  auto expert_of = [&](u32 id) -> u32 {
+    return args.filter_kind == NO_FILTER ? id : id < args.filter_len ? local[id] : NO_EXPERT;
+  };
   auto count = [&](u32 part, u32 from, u32 end, u32 stride) {
     for (; from < end; from += 8 * stride) {
       u32 ids[8];
-      UNROLL for (int i = 0; i < 8; i++) ids[i] = id_of(from + i * stride, end);
-      UNROLL for (int i = 0; i < 8; i++) if (expert_of(ids[i]) < experts) atomicAdd(counts + part * experts + expert_of(ids[i]), 1);
+      UNROLLED_FOR (int i = 0; i < 8; i++) ids[i] = id_of(from + i * stride, end);
+      UNROLLED_FOR (int i = 0; i < 8; i++)
+        if (expert_of(ids[i]) < experts) atomicAdd(counts + part * experts + expert_of(ids[i]), 1);
     }
   };
   u32 id = id_of(own + lane, own_end);
-  if (blockIdx.x == 0) for (u32 i = threadIdx.x; i < args.counter_count; i += THREADS) args.counters[i] = 0;
+  if (blockIdx.x == 0)
+    for (u32 i = threadIdx.x; i < args.counter_count; i += THREADS) args.counters[i] = 0;
   if (args.filter_kind != NO_FILTER) read_filter(args, local);
   __syncthreads();
   count(0, threadIdx.x, min(first, slots), THREADS);
@@ -114,7 +124,8 @@ INLINE void sort(const Args& args) {
 
   u32* next_row = counts + (1 + warp) * experts;
   for (u32 slot = own + lane; slot - lane < own_end; slot += 32) {
-    const u32 expert = min(expert_of(id), experts), alike = __match_any_sync(ALL_LANES, expert), rank = __popc(alike << 1 << (31 - lane));
+    const u32 expert = min(expert_of(id), experts), alike = __match_any_sync(ALL_LANES, expert),
+              rank = __popc(alike << 1 << (31 - lane));
     id = id_of(slot + 32, own_end);
     const int row = expert < experts ? int(next_row[expert] + rank) : -1;
     __syncwarp();
@@ -129,7 +140,8 @@ INLINE void sort(const Args& args) {
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_constant__ Args args) {
   admit_next_grid();
   if (blockIdx.x < args.sorters) return sort(args);
-  const u32 run = (blockIdx.x - args.sorters) * 32 + threadIdx.x / 8, token = run / args.blocks, column = run % args.blocks * 128;
+  const u32 run = (blockIdx.x - args.sorters) * 32 + threadIdx.x / 8, token = run / args.blocks,
+            column = run % args.blocks * 128;
   const bool live = token < args.token_count;
   wait_for_previous_grid();
   Values v;

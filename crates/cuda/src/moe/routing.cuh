@@ -17,6 +17,8 @@ INLINE u32 load_fresh(const void* from) {
 INLINE Tile load_fresh(const Tile* from) {
   Tile tile;
   asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(tile.expert), "=r"(tile.first_row), "=r"(tile.rows), "=r"(tile.only) : "l"(from) : "memory");
+               : "=r"(tile.expert), "=r"(tile.first_row), "=r"(tile.rows), "=r"(tile.only)
+               : "l"(from)
+               : "memory");
   return tile;
 }

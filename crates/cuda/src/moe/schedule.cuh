@@ -1,8 +1,9 @@
 // What both GEMMs of a MoE are given, and how their CTAs share the work out.
 //
-// An item is one tile of tokens times one tile of 256 weight rows. Items are dealt round robin, neighbours sharing their
-// tokens. In the first GEMM, whose K is long, the items that would make a partial last round are cut along K into equal
-// runs instead, and go first, so that every SM streams weights to the end however few the tokens.
+// An item is one tile of tokens times one tile of 256 weight rows. The second GEMM deals its short items round robin.
+// The first hands them out by ticket: items that share weights then start together, and find them in L2. Those that
+// would make a partial last round are instead cut along K into equal runs, which go first, so that every SM streams
+// weights to the end however few the tokens. Tickets decide only where an item runs, and so change no bit.
 //
 // Macros   STAGE, 1 or 2; TOKENS, the most rows in a tile.
 #pragma once
@@ -17,34 +18,35 @@ struct Args {
   const Tile* tiles;
   const u32* token_of_row;
   const float* weight_of_row;  // set only if routing weights apply before the activation
-  u8* out;                     // per sorted row: `row_tiles` blocks of the intermediate, or 256 times as many 16-bit results
+  u8* out;  // per sorted row: `row_tiles` blocks of the intermediate, or 256 times as many 16-bit results
   float* out_scales;
   float4* partials;
-  u32* counters;
-  u32 row_tiles, blocks;
+  u32 *counters, *tickets;
+  u32 row_tiles, blocks;          // tiles of weight rows that this launch takes from each expert, and K blocks
   float limit, alpha, up_offset;  // of gate * sigmoid(alpha * gate) * (up + up_offset)
-  u32 padding;
+  u32 expert_tiles;               // all the tiles that an expert has
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
 struct alignas(16) Item {
   Tile tile;
   u32 row_tile, first_block, blocks;
-  u32 parts;               // the CTAs that share the item's K
+  u32 parts;              // the CTAs that share the item's K
   u32 part_at, first_at;  // places in `partials`: this CTA's, and the first of the item's
 
-  INLINE u32 slab(const Args& args) const { return tile.expert * args.row_tiles + row_tile; }
+  INLINE u32 slab(const Args& args) const { return tile.expert * args.expert_tiles + row_tile; }
 };
 
 class Schedule {
   static constexpr u32 MOST_PARTS = 8;  // the last CTA to finish reads them all
   const Args& args;
-  u32 whole, next_whole = blockIdx.x;  // items that one CTA does alone
-  u32 units = 0, sharers = 0;          // K blocks of the other items, and the CTAs that they are dealt to
+  u32 whole;                            // items that one CTA does alone
+  u32 ticket = blockIdx.x - gridDim.x;  // the next of them, less those that CTAs start with
+  bool drawing = false;
+  u32 units = 0, sharers = 0;  // K blocks of the other items, and the CTAs that they are dealt to
   u32 unit = 0, unit_end = 0;
 
   INLINE u32 owner(u32 of_unit) const { return ((of_unit + 1) * sharers - 1) / units; }
-  INLINE u32 wholes_left() const { return (whole + gridDim.x - 1 - next_whole) / gridDim.x; }
 
  public:
   INLINE Schedule(const Args& args) : args(args), whole(load_fresh(args.tile_count) * args.row_tiles) {
@@ -54,12 +56,14 @@ class Schedule {
     if (blockIdx.x < sharers) unit = blockIdx.x * units / sharers, unit_end = (blockIdx.x + 1) * units / sharers;
   }
 
-  // This CTA's totals, before any call of `next`.
-  INLINE u32 item_count() const { return wholes_left() + (unit < unit_end ? (unit_end - 1) / args.blocks - unit / args.blocks + 1 : 0); }
-  INLINE u32 block_count() const { return wholes_left() * args.blocks + unit_end - unit; }
+  // Fixes the item after the current one. Call it once per item, as late as its latency allows.
+  // Without it, items go round robin.
+  INLINE void draw_ticket() {
+    if (STAGE == 1 && drawing) ticket = atomicAdd(args.tickets, 1);
+  }
 
   INLINE bool next(Item& item) {
-    u32 index = next_whole;
+    u32 index = ticket + gridDim.x;
     if (unit < unit_end) {
       const u32 shared_item = unit / args.blocks, start = shared_item * args.blocks, first = owner(start);
       index = whole + shared_item;
@@ -71,7 +75,7 @@ class Schedule {
     } else {
       if (index >= whole) return false;
       item.first_block = 0, item.blocks = args.blocks, item.parts = 1, item.part_at = item.first_at = 0;
-      next_whole += gridDim.x;
+      ticket = index, drawing = whole > gridDim.x;
     }
     item.tile = load_fresh(args.tiles + index / args.row_tiles);
     item.row_tile = index % args.row_tiles;

@@ -20,7 +20,9 @@ INLINE void store_block(Values& v, bool live, u8* to, float* scale_to) {
   if constexpr (ACTIVATIONS == AS_FP8) {
     scale = fp8_scale(largest_in_eight_lanes(largest_of(v)));
     divide(v, scale);
-    if (WIDE) UNROLL for (int i = 0; i < 16; i++) v[i / 4][i % 4] = round_to_e4m3(fmaxf(fminf(v[i / 4][i % 4], 448.f), -448.f));
+    if (WIDE)
+      UNROLLED_FOR (int i = 0; i < 16; i++)
+        v[i / 4][i % 4] = round_to_e4m3(fmaxf(fminf(v[i / 4][i % 4], 448.f), -448.f));
   } else if constexpr (ACTIVATIONS != UNQUANTIZED) {
     constexpr bool FP4 = ACTIVATIONS == AS_MXFP4;
     constexpr int HEADROOM = FP4 ? 6 : 0;  // binades from e2m1's top up to e4m3's
@@ -28,9 +30,10 @@ INLINE void store_block(Values& v, bool live, u8* to, float* scale_to) {
     scale_groups<FP4>(v, scales);
     const u32 top = max(max(scales[0], scales[1]), max(scales[2], scales[3]));
     scale = e8m0_value(top) * power_of_two(-HEADROOM);
-    UNROLL for (int group = 0; group < 4; group++) {
+    UNROLLED_FOR (int group = 0; group < 4; group++) {
       const float factor = WIDE ? e8m0_value(scales[group]) : power_of_two(HEADROOM + int(scales[group] - top));
-      UNROLL for (int i = 0; i < 4; i++) v[group][i] = (FP4 ? round_to_e2m1(v[group][i]) : round_to_e4m3(v[group][i])) * factor;
+      UNROLLED_FOR (int i = 0; i < 4; i++)
+        v[group][i] = (FP4 ? round_to_e2m1(v[group][i]) : round_to_e4m3(v[group][i])) * factor;
     }
   }
   if (!live) return;
@@ -38,12 +41,14 @@ INLINE void store_block(Values& v, bool live, u8* to, float* scale_to) {
 
   constexpr int WORDS = WIDE ? 2 : 1;
   u32 words[WORDS][4];
-  UNROLL for (int group = 0; group < 4; group++) {
-    UNROLL for (int i = 0; i < WORDS; i++)
+  UNROLLED_FOR (int group = 0; group < 4; group++) {
+    UNROLLED_FOR (int i = 0; i < WORDS; i++)
       words[i][group] = WIDE ? pack_pair(MMA_TYPE, v[group][2 * i], v[group][2 * i + 1]) : e4m3_codes(v[group]);
-    if (!PERMUTED && WIDE) reinterpret_cast<uint2*>(to)[8 * group + lane] = make_uint2(words[0][group], words[WORDS - 1][group]);
+    if (!PERMUTED && WIDE)
+      reinterpret_cast<uint2*>(to)[8 * group + lane] = make_uint2(words[0][group], words[WORDS - 1][group]);
     if (!PERMUTED && !WIDE) reinterpret_cast<u32*>(to)[8 * group + lane] = words[0][group];
   }
-  if (PERMUTED) UNROLL for (int i = 0; i < WORDS; i++)
-    reinterpret_cast<uint4*>(to)[WORDS * lane + i] = make_uint4(words[i][0], words[i][1], words[i][2], words[i][3]);
+  if (PERMUTED)
+    UNROLLED_FOR (int i = 0; i < WORDS; i++)
+      reinterpret_cast<uint4*>(to)[WORDS * lane + i] = make_uint4(words[i][0], words[i][1], words[i][2], words[i][3]);
 }

@@ -1,4 +1,4 @@
-//! Where a MoE call keeps what passes between its launches, and how many tokens it takes at a time.
+//! Where a MoE call keeps what passes between its launches, and how many tokens and columns it takes at a time.
 
 use tilehone_core::{BLOCK, MoeProblem};
 
@@ -11,12 +11,16 @@ use crate::runtime::Regions;
 const LIMIT: usize = 1_950_000_000;
 /// Bounds the sort, whose every CTA counts all slots.
 const MOST_SLOTS: usize = 1 << 19;
+const MOST_SLICES: usize = 4;
 
 /// Offsets in bytes. See `schedule.cuh` for what each region holds.
 #[derive(Debug, Clone, Copy)]
 pub struct Workspace {
     pub chunk_tokens: usize,
+    /// Tiles of output columns that the second GEMM and the sum take at a time.
+    pub slice_tiles: usize,
     pub tile_count: u64,
+    /// `parts` counters of split K, then that of the tickets.
     pub counters: u64,
     /// Places for partial sums, and as many counters: one per CTA and per item that CTAs share.
     pub parts: usize,
@@ -37,15 +41,21 @@ pub struct Workspace {
 impl Workspace {
     pub fn new(chip: Chip, problem: &MoeProblem, scheme: Scheme, tile_rows: usize) -> Self {
         let (model_blocks, inter_blocks) = (problem.model_dim.div_ceil(BLOCK), problem.inter_dim.div_ceil(BLOCK));
-        let (block_bytes, result_bytes) = (scheme.block_bytes(), 2 * problem.model_dim.next_multiple_of(Panels::ROWS));
-        let kept_bytes = problem.topk * (inter_blocks * (block_bytes + 4) + 16);
-        let token_bytes = kept_bytes + (problem.topk * result_bytes).max(model_blocks * (block_bytes + 4));
-        let most = (LIMIT / token_bytes).min(MOST_SLOTS / problem.topk);
+        let (block_bytes, row_tiles) = (scheme.block_bytes(), problem.model_dim.div_ceil(Panels::ROWS));
+        let most_tokens = |slice_tiles: usize| {
+            let kept_bytes = problem.topk * (inter_blocks * (block_bytes + 4) + 16);
+            let passing_bytes = (problem.topk * slice_tiles * 2 * Panels::ROWS).max(model_blocks * (block_bytes + 4));
+            (LIMIT / (kept_bytes + passing_bytes)).min(MOST_SLOTS / problem.topk)
+        };
+        // Slicing the columns comes first: each chunk of tokens reads the weights again, and has emptier tiles.
+        let slices = (1..MOST_SLICES).find(|&slices| most_tokens(row_tiles.div_ceil(slices)) >= problem.token);
+        let slice_tiles = row_tiles.div_ceil(slices.unwrap_or(MOST_SLICES));
+        let (most, result_bytes) = (most_tokens(slice_tiles), slice_tiles * 2 * Panels::ROWS);
         let chunk_tokens = problem.token.div_ceil(problem.token.div_ceil(most).max(1)).max(1);
         let (slots, parts) = (chunk_tokens * problem.topk, 2 * chip.sms);
 
         let mut regions = Regions::default();
-        let (tile_count, counters) = (regions.take(4), regions.take(4 * parts));
+        let (tile_count, counters) = (regions.take(4), regions.take(4 * (parts + 1)));
         let tiles = regions.take(16 * (slots / tile_rows + problem.expert));
         let [token_of_row, weight_of_row, row_of_slot] = [(); 3].map(|()| regions.take(4 * slots));
         let intermediate = regions.take(slots * inter_blocks * block_bytes);
@@ -57,6 +67,7 @@ impl Workspace {
         let partials = regions.take(parts * Panels::ROWS * tile_rows * 4);
         Self {
             chunk_tokens,
+            slice_tiles,
             tile_count,
             counters,
             parts,

@@ -27,14 +27,16 @@ INLINE void store_codes(const Values& v, const Args& args, u32 row, u32 block) {
   constexpr int PER_BYTE = SCHEME == MXFP4 ? 2 : 1, BYTES = 4 / PER_BYTE;
   const u32 row_bytes = (args.code_columns + PER_BYTE - 1) / PER_BYTE;
   if (row >= args.rows) return;
-  UNROLL for (int group = 0; group < 4; group++) {
+  UNROLLED_FOR (int group = 0; group < 4; group++) {
     const u32 at = (block * 128 + 32 * group + threadIdx.x % 8 * 4) / PER_BYTE;
     u8* to = args.codes + u64(row) * row_bytes + at;
     u32 codes = 0;
-    if (SCHEME == MXFP4) UNROLL for (int i = 0; i < 4; i++) codes |= e2m1_code(v[group][i]) << 4 * i;
+    if (SCHEME == MXFP4)
+      UNROLLED_FOR (int i = 0; i < 4; i++) codes |= e2m1_code(v[group][i]) << 4 * i;
     else codes = e4m3_codes(v[group]);
     if (row_bytes % BYTES) {
-      UNROLL for (int i = 0; i < BYTES; i++) if (at + i < row_bytes) to[i] = codes >> 8 * i;
+      UNROLLED_FOR (int i = 0; i < BYTES; i++)
+        if (at + i < row_bytes) to[i] = codes >> 8 * i;
     } else if (at < row_bytes) {
       if (SCHEME == MXFP4) *reinterpret_cast<u16*>(to) = codes;
       else *reinterpret_cast<u32*>(to) = codes;
@@ -44,15 +46,16 @@ INLINE void store_codes(const Values& v, const Args& args, u32 row, u32 block) {
 
 INLINE void quantize_block(const Args& args) {
   __shared__ u32 of_warp[8];
-  const u32 block = blockIdx.x % args.blocks, block_row = blockIdx.x / args.blocks, row = block_row * 128 + threadIdx.x / 8;
+  const u32 block = blockIdx.x % args.blocks, block_row = blockIdx.x / args.blocks,
+            row = block_row * 128 + threadIdx.x / 8;
   Values v[4];
   u32 largest = 0;
-  UNROLL for (int i = 0; i < 4; i++) load(v[i], args, row + 32 * i, block), largest = max(largest, largest_of(v[i]));
+  UNROLLED_FOR (int i = 0; i < 4; i++) load(v[i], args, row + 32 * i, block), largest = max(largest, largest_of(v[i]));
   of_warp[threadIdx.x / 32] = __reduce_max_sync(ALL_LANES, largest);
   __syncthreads();
   const float scale = fp8_scale(largest_in_eight_lanes(of_warp[threadIdx.x % 8]));
   if (threadIdx.x == 0) static_cast<float*>(args.scales)[blockIdx.x] = scale;
-  UNROLL for (int i = 0; i < 4; i++) divide(v[i], scale), store_codes(v[i], args, row + 32 * i, block);
+  UNROLLED_FOR (int i = 0; i < 4; i++) divide(v[i], scale), store_codes(v[i], args, row + 32 * i, block);
 }
 
 extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__ Args args) {
@@ -72,8 +75,9 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   } else {
     u32 scales[4];
     scale_groups<SCHEME == MXFP4>(v, scales);
-    UNROLL for (u32 i = 0; i < 4; i++)
-      if (writes_scales && (4 * block + i) * 32 < args.columns) static_cast<u8*>(args.scales)[scales_at + 4 * block + i] = scales[i];
+    UNROLLED_FOR (u32 i = 0; i < 4; i++)
+      if (writes_scales && (4 * block + i) * 32 < args.columns)
+        static_cast<u8*>(args.scales)[scales_at + 4 * block + i] = scales[i];
   }
   store_codes(v, args, row, block);
 }

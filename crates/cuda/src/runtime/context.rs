@@ -191,12 +191,16 @@ impl Context {
         let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
         match *slot {
             Some(function) => Ok(function),
-            None => Ok(*slot.insert(Function::load(self, &source.binary(self.chip.arch, self.cache.as_ref())?)?)),
+            None => Ok(*slot.insert(Function::load(
+                self,
+                &source.binary(self.chip.arch, self.cache.as_ref())?,
+                &source.entry_point(),
+            )?)),
         }
     }
 
     /// Several kernels, of which those not yet loaded are compiled side by side.
-    pub fn functions<const N: usize>(&'static self, sources: &[Source; N]) -> Result<[Function; N]> {
+    pub fn functions(&'static self, sources: &[Source]) -> Result<Vec<Function>> {
         let is_new = |source: &&Source| {
             !self.functions.lock().unwrap_or_else(PoisonError::into_inner).contains_key(&source.id())
         };
@@ -205,8 +209,7 @@ impl Context {
                 // Where no thread can start, the loop below compiles it.
                 let _ = std::thread::Builder::new().spawn_scoped(scope, || self.function(source));
             }
-            let functions = sources.iter().map(|source| self.function(source)).collect::<Result<Vec<_>>>()?;
-            Ok(std::array::from_fn(|i| functions[i]))
+            sources.iter().map(|source| self.function(source)).collect()
         })
     }
 

@@ -36,9 +36,10 @@ pub struct Function {
 }
 
 impl Function {
-    pub(super) fn load(context: &'static Context, binary: &Binary) -> Result<Self> {
+    pub(super) fn load(context: &'static Context, binary: &Binary, entry_point: &str) -> Result<Self> {
+        let name = format!("{entry_point}\0");
         let (mut module, mut raw, mut static_bytes) = (ptr::null_mut(), ptr::null_mut(), 0);
-        // SAFETY: the cubin is NVRTC's, checksummed since, and every pointer is valid.
+        // SAFETY: the cubin is NVRTC's, checksummed since, `name` ends in a NUL, and every pointer is valid.
         context.despite_capture(|| unsafe {
             call!(cuModuleLoadData(&mut module, binary.cubin.as_ptr().cast())).map_err(|error| match error {
                 Error::Device(cause) => {
@@ -46,7 +47,7 @@ impl Function {
                 }
                 other => other,
             })?;
-            call!(cuModuleGetFunction(&mut raw, module, c"kernel".as_ptr()))?;
+            call!(cuModuleGetFunction(&mut raw, module, name.as_ptr().cast()))?;
             call!(cuFuncGetAttribute(&mut static_bytes, Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, raw))?;
             let dynamic_bytes = context.shared_limit as i32 - static_bytes;
             call!(cuFuncSetAttribute(raw, Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic_bytes))

@@ -33,6 +33,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "moe" / "routing.cuh",
         "moe" / "schedule.cuh",
         "moe" / "finish.cuh",
+        "moe" / "feed.cuh",
     ]);
     headers.push(("wgmma_widths.cuh", WGMMA_WIDTHS.as_str()));
     headers
@@ -40,7 +41,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
 static HEADERS_HASH: LazyLock<Sha256> =
     LazyLock::new(|| HEADERS.iter().fold(Sha256::new(), |hash, header| hash.chain_update(header.1)));
 
-/// One instance of a `.cu` file, whose entry point is named `kernel`.
+/// One instance of a `.cu` file, whose entry point is written as `kernel`.
 #[derive(Debug, Clone)]
 pub struct Source {
     name: &'static str,
@@ -65,9 +66,14 @@ impl Source {
         (self.name, self.macros.clone())
     }
 
+    /// The name that profilers show.
+    pub fn entry_point(&self) -> String {
+        format!("tilehone_{}", self.name)
+    }
+
     fn options(&self, arch: Arch) -> Vec<String> {
         let mut options = ["-std=c++20", "-default-device", "--ptxas-options=-v"].map(String::from).to_vec();
-        options.push(format!("-arch={}", arch.name()));
+        options.extend([format!("-arch={}", arch.name()), format!("-Dkernel={}", self.entry_point())]);
         options.extend(self.macros.iter().map(|(name, value)| format!("-D{name}={value}")));
         if env::var_os("TILEHONE_BOUNDED_WAITS").is_some_and(|value| value == "1") {
             options.push("-DBOUNDED_WAITS=1".into());

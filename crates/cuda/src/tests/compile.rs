@@ -47,7 +47,7 @@ fn the_kernels_of_every_shipped_row_compile_cleanly() {
     let rows: Vec<_> = tables.rows().filter(|row| row.target.architecture() == "sm90").collect();
     let of_row = |row: &&Row| match row.problem {
         Problem::Gemm(gemm) => gemm_sources(&gemm::Config::of(&row.kernel).unwrap(), gemm.layout)[..1].to_vec(),
-        Problem::Moe(moe) => Pair::of(&row.kernel).unwrap().sources(&moe, moe.weights != WeightFormat::Fp8).into(),
+        Problem::Moe(moe) => Pair::of(&row.kernel).unwrap().sources(&moe, moe.weights != WeightFormat::Fp8),
     };
     assert!(!rows.is_empty());
     assert_clean(Arch::HOPPER, rows.iter().flat_map(of_row));
@@ -65,7 +65,8 @@ fn the_fallback_compiles_cleanly_for_sm_80() {
     let gemms = gemm::REGISTRY.configs.iter().filter(|config| config.entry().libtype == Libtype::Mma);
     let gemms = gemms.flat_map(|config| gemm_sources(config, WeightLayout::Plain));
     let smallest = pairs().find(|pair| pair.0[0].libtype == Libtype::Mma).unwrap();
-    let moes = schemes().into_iter().flat_map(|problem| smallest.sources(&problem, problem.weights != WeightFormat::Fp8));
+    let moes =
+        schemes().into_iter().flat_map(|problem| smallest.sources(&problem, problem.weights != WeightFormat::Fp8));
     assert_clean(Arch(80), gemms.chain(moes).chain(lab::sources()));
 }
 

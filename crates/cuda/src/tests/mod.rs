@@ -37,7 +37,9 @@ fn moe(weights: WeightFormat, activations: ActivationFormat) -> MoeProblem {
 /// Kimi K2.5's experts in every pairing of weights and activations.
 fn schemes() -> Vec<MoeProblem> {
     let formats = [WeightFormat::Fp8, WeightFormat::Mxfp4, WeightFormat::Mxfp8].into_iter();
-    formats.flat_map(|weights| weights.activations().iter().map(move |&activations| moe(weights, activations))).collect()
+    formats
+        .flat_map(|weights| weights.activations().iter().map(move |&activations| moe(weights, activations)))
+        .collect()
 }
 
 /// Says so, past the test runner's capture, if a test must be skipped. Where `TILEHONE_NVRTC` is set, none may be.

@@ -21,7 +21,9 @@ fn size(bits: u32) -> impl Strategy<Value = usize> {
 
 fn gemm_problem() -> impl Strategy<Value = GemmProblem> {
     (size(20), size(18), size(16), any::<bool>()).prop_map(|(m, n, k, shuffled)| match shuffled {
-        true => GemmProblem { m, n: n.next_multiple_of(16), k: k.next_multiple_of(128), layout: WeightLayout::Preshuffled },
+        true => {
+            GemmProblem { m, n: n.next_multiple_of(16), k: k.next_multiple_of(128), layout: WeightLayout::Preshuffled }
+        }
         false => GemmProblem { m, n, k, layout: WeightLayout::Plain },
     })
 }
@@ -67,7 +69,9 @@ fn every_ring_fits_shared_memory() {
     for shape in tile::SHAPES {
         assert!(shape.shared_bytes(false) <= SHARED_LIMIT, "{shape:?}");
     }
-    for (config, problem) in fused::REGISTRY.configs.iter().flat_map(|config| schemes().into_iter().map(move |p| (config, p))) {
+    for (config, problem) in
+        fused::REGISTRY.configs.iter().flat_map(|config| schemes().into_iter().map(move |p| (config, p)))
+    {
         for folded in [false, problem.weights != WeightFormat::Fp8] {
             let scheme = Scheme::new(&problem, folded, config.libtype);
             assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");

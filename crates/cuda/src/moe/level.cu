@@ -1,0 +1,52 @@
+// Brings every block of a row of MX tokens to the row's largest scale, in place, and leaves that scale as the first
+// block's. The scales are powers of two, so only values below 2^-14 of the row's largest are rounded.
+//
+// Wide tiles of 4-bit weights need this: loading a scale per token and block would take longer than their MMAs.
+// A warp takes a row.
+#include "numbers.cuh"
+
+struct Args {
+  uint4* codes;
+  float* scales;
+  u32 rows, blocks;
+};
+static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
+
+INLINE u32 lower(u32 codes, u32 factors) {
+  asm("{.reg .b16 l, h; .reg .b32 a, b; mov.b32 {l, h}, %0; cvt.rn.f16x2.e4m3x2 a, l; cvt.rn.f16x2.e4m3x2 b, h;"
+      "mul.rn.f16x2 a, a, %1; mul.rn.f16x2 b, b, %1; cvt.rn.satfinite.e4m3x2.f16x2 l, a;"
+      "cvt.rn.satfinite.e4m3x2.f16x2 h, b; mov.b32 %0, {l, h};}"
+      : "+r"(codes)
+      : "r"(factors));
+  return codes;
+}
+
+extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__ Args args) {
+  admit_next_grid();
+  const u32 row = blockIdx.x * 8 + threadIdx.x / 32, lane = lane_id();
+  float* scales = args.scales + row * args.blocks;
+  uint4* codes = args.codes + u64(row) * args.blocks * 8;
+  wait_for_previous_grid();
+  if (row >= args.rows) return;
+  u32 bits = 0;  // as integers, so that a NaN wins
+  for (u32 block = lane; block < args.blocks; block += 32) bits = max(bits, __float_as_uint(scales[block]));
+  const float top = __uint_as_float(__reduce_max_sync(ALL_LANES, bits));
+  for (u32 first = lane; first < 8 * args.blocks; first += 128) {
+    float ratios[4];
+    uint4 chunks[4] = {};
+    UNROLLED_FOR (u32 i = 0; i < 4; i++) {
+      const u32 chunk = first + 32 * i;
+      ratios[i] = chunk < 8 * args.blocks ? scales[chunk / 8] / top : 1.f;
+      if (ratios[i] < 1) chunks[i] = codes[chunk];
+    }
+    UNROLLED_FOR (u32 i = 0; i < 4; i++) {
+      const u32 factors = pack_pair(F16, ratios[i], ratios[i]);
+      const uint4 c = chunks[i];
+      if (ratios[i] < 1)
+        codes[first + 32 * i] =
+            make_uint4(lower(c.x, factors), lower(c.y, factors), lower(c.z, factors), lower(c.w, factors));
+    }
+  }
+  __syncwarp();
+  if (lane == 0) scales[0] = top;
+}
