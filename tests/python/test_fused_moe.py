@@ -73,7 +73,7 @@ def test_weights_are_repacked_once_and_the_copy_goes_with_them(device, packings)
     layer = Experts(device)
     inputs = layer.inputs(3)
     packings.clear()
-    with pytest.warns(UserWarning, match=r"repacked copy .* 0\.4 MB"):
+    with pytest.warns(UserWarning, match=rf"repacked copy .* {layer.packed.nbytes / 1e6:.1f} MB"):
         call(layer, inputs)
     gc.collect()
     call(layer, layer.inputs(4), [t.view(t.shape) for t in layer.tensors])
