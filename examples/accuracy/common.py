@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 import torch
@@ -40,7 +41,8 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def read_lines(path: Path, fields: tuple[str, ...] = ("question", "answer")) -> list[dict[str, str]]:
     """Reads a JSON Lines file whose objects have text in `fields`."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        raw = path.read_bytes()
+        lines = re.split(r"\r\n?|\n", raw.decode(json.detect_encoding(raw)))
     except (OSError, UnicodeError) as error:
         raise SystemExit(f"error: cannot read {path}: {error}") from None
     items = []

@@ -251,6 +251,29 @@ def test_a_converted_model_compiles_to_one_graph():
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="eager")), logits(model))
 
 
+def test_a_plain_call_with_gradients_on_works_under_a_device_map_and_in_float16(fp8_folder):
+    found = load(fp8_folder, device_map="cpu", dtype=torch.float16)(TOKENS).logits
+    wanted = logits(dequantised(fp8_folder, FineGrainedFP8Config(dequantize=True)))
+    assert found.dtype == torch.float16
+    assert (found - wanted).norm() / wanted.norm() < WITH_8_BITS["logits"]
+
+
+def test_a_models_log_gives_the_shapes_that_its_config_does(tmp_path, python, settings, capfd):
+    model = new_model("granitemoe")
+    model.config.save_pretrained(tmp_path)
+    convert(model)
+    settings(TILEHONE_TABLES="")
+    logits(model)
+    (tmp_path / "log").write_text(capfd.readouterr().err)
+    for source, folder in [(("--from-log", "log"), "logged"), ((".", "--engine", "transformers"), "listed")]:
+        assert (
+            python("-m", "tilehone", "shapes", *source, "--max-tokens", 2, "-o", folder, cwd=tmp_path).returncode == 0
+        )
+    for name in ("a8w8_blockscale_untuned_gemm.csv", "untuned_fmoe.csv"):
+        logged, listed = (set((tmp_path / folder / name).read_text().split()) for folder in ("logged", "listed"))
+        assert logged == listed
+
+
 def test_a_checkpoint_that_lacks_a_scale_is_refused(tmp_path):
     name = "model.layers.0.mlp.up_proj.weight_scale_inv"
     rewrite(write_fp8(tmp_path), lambda tensors: tensors.pop(name))
