@@ -8,12 +8,14 @@ over ours. Every contestant's result is checked before it is timed.
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
-from functools import partial
+import timeit
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -30,8 +32,8 @@ MODEL_DIM, INTER_DIM, EXPERTS, TOPK = 2048, 768, 32, 8
 COLD_BYTES = 128 << 20
 # A turn starts with an untimed call, which also outlasts the spinning of the previous contestant's threads.
 TURN_SECONDS = 0.02
-# Contestants this much slower than PyTorch's best in the first round run no more.
-HOPELESS = 3.0
+# PyTorch's ways that are this much slower than its best, on a small product or in a first turn, run no more.
+HOPELESS_IN_TRIAL, HOPELESS = 8.0, 2.0
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -63,15 +65,17 @@ def matrix_vector(w: Tensor, _: int) -> Linear:
     return lambda x: torch.mv(copy, x[0])[None]
 
 
-def torch_ways(tokens: int) -> Iterator[tuple[str, torch.dtype, Callable[[Tensor, int], Linear]]]:
-    """Each way to multiply that runs on this machine."""
+@cache
+def torch_ways(tokens: int) -> list[tuple[str, torch.dtype, Callable[[Tensor, int], Linear]]]:
+    """The ways to multiply that run on this machine, less those that a small trial shows to be hopeless."""
     ways = [plain, transposed, prepacked] + [matrix_vector] * (tokens == 1)
-    for (name, dtype), way in itertools.product(DTYPES.items(), ways):
-        try:
-            way(torch.ones(64, 64, dtype=dtype), tokens)(torch.ones(tokens, 64, dtype=dtype))
-        except (RuntimeError, AttributeError):
-            continue
-        yield f"{name} {way.__name__}", dtype, way
+    rows, seconds = min(tokens, 32), {}
+    for name, way in itertools.product(DTYPES, ways):
+        x, w = torch.ones(rows, 1024, dtype=DTYPES[name]), torch.ones(1024, 1024, dtype=DTYPES[name])
+        with contextlib.suppress(RuntimeError, AttributeError):
+            seconds[name, way] = min(timeit.repeat(partial(way(w, rows), x), number=1, repeat=5))
+    kept = [key for key, trial in seconds.items() if trial < HOPELESS_IN_TRIAL * min(seconds.values())]
+    return [(f"{name} {way.__name__}", DTYPES[name], way) for name, way in kept]
 
 
 def rotate(calls: list[Call]) -> Call:

@@ -2,7 +2,7 @@
 //!
 //! | Layer | Job |
 //! |---|---|
-//! | `isa` | One vector type per instruction set, and how it decodes FP8 and FP4. All `unsafe` is here |
+//! | `isa` | One vector type per instruction set, and how it decodes FP8 and FP4 |
 //! | `engine` | The loops over one tile, written once for every instruction set |
 //! | `gemm`, `moe`, `quantize` | The operators: they cut a call into tiles and share them out |
 //! | `config`, `catalog`, `cost` | Kernel names, and which are worth trying |
