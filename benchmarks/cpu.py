@@ -24,6 +24,7 @@ from torch.nn import functional
 import tilehone
 
 Call = Callable[[], Tensor]
+Clock = Callable[[], float]
 Linear = Callable[[Tensor], Tensor]
 
 OURS = "tilehone"
@@ -73,7 +74,7 @@ def torch_ways(tokens: int) -> list[tuple[str, torch.dtype, Callable[[Tensor, in
     for name, way in itertools.product(DTYPES, ways):
         x, w = torch.ones(rows, 1024, dtype=DTYPES[name]), torch.ones(1024, 1024, dtype=DTYPES[name])
         with contextlib.suppress(RuntimeError, AttributeError):
-            seconds[name, way] = min(timeit.repeat(partial(way(w, rows), x), number=1, repeat=5))
+            seconds[name, way] = min(timeit.repeat(partial(way(w, rows), x), timer=time.thread_time, number=1))
     kept = [key for key, trial in seconds.items() if trial < HOPELESS_IN_TRIAL * min(seconds.values())]
     return [(f"{name} {way.__name__}", DTYPES[name], way) for name, way in kept]
 
@@ -124,28 +125,28 @@ def moe_contestants(weights: str) -> tuple[dict[str, Call], Tensor]:
     return contestants, expert_loop(exact, x.float(), routing_weights, routings[0])
 
 
-def turn(call: Call) -> list[float]:
+def turn(call: Call, clock: Clock) -> list[float]:
     """Microseconds of each of a run of calls."""
     times: list[float] = []
     for _ in ("lead-in", "timed"):
         times.clear()
         while sum(times) < TURN_SECONDS * 1e6:
-            start = time.perf_counter()
+            start = clock()
             call()
-            times.append((time.perf_counter() - start) * 1e6)
+            times.append((clock() - start) * 1e6)
     return times
 
 
-def race(row: str, contestants: dict[str, Call], want: Tensor, rounds: int) -> None:
+def race(row: str, contestants: dict[str, Call], want: Tensor, rounds: int, clock: Clock) -> None:
     for name, call in contestants.items():
         # The reference leaves activations unquantised, and 8 bits cost a MoE about 0.05.
         if not (error := float((call().float() - want).norm() / want.norm())) < 0.08:
             raise SystemExit(f"{row}: {name} is wrong, with a relative error of {error:.3f}")
-    trial = {name: min(turn(call)) for name, call in contestants.items() if name != OURS}
+    trial = {name: min(turn(call, clock)) for name, call in contestants.items() if name != OURS}
     times: dict[str, list[float]] = {name: [] for name in trial if trial[name] < HOPELESS * min(trial.values())}
     times[OURS] = []
     for _, name in itertools.product(range(rounds), times):
-        times[name] += turn(contestants[name])
+        times[name] += turn(contestants[name], clock)
     medians = {name: statistics.median(us) for name, us in times.items()}
     ours = medians.pop(OURS)
     peer = min(medians, key=medians.__getitem__)
@@ -159,7 +160,13 @@ def main() -> None:
     flags.add_argument("--tokens", type=int, nargs="+", default=[1, 512], help="the GEMM's values of M")
     flags.add_argument("--threads", type=int, default=torch.get_num_threads(), help="of both sides")
     flags.add_argument("--rounds", type=int, default=15)
+    flags.add_argument(
+        "--cpu-time", action="store_true", help="one thread, timed only while it runs: for a busy machine"
+    )
     arguments = flags.parse_args()
+    clock = time.thread_time if arguments.cpu_time else time.perf_counter
+    if arguments.cpu_time:
+        arguments.threads = 1
     if min(arguments.threads, arguments.rounds, *arguments.tokens) < 1:
         flags.error("--tokens, --threads and --rounds must be positive")
     os.environ["TILEHONE_THREADS"] = str(arguments.threads)
@@ -170,10 +177,10 @@ def main() -> None:
     print("|---|--:|--:|---|--:|--:|")
     with torch.inference_mode():
         for tokens in arguments.tokens if "gemm" in arguments.parts else []:
-            race(f"GEMM {tokens} x {N} x {K}", *gemm_contestants(tokens), arguments.rounds)
+            race(f"GEMM {tokens} x {N} x {K}", *gemm_contestants(tokens), arguments.rounds, clock)
         for weights in ["fp8", "mxfp4"] if "moe" in arguments.parts else []:
             row = f"MoE ({MODEL_DIM}, {INTER_DIM}, {EXPERTS}, {TOPK}), 1 token, {weights}"
-            race(row, *moe_contestants(weights), arguments.rounds)
+            race(row, *moe_contestants(weights), arguments.rounds, clock)
 
 
 if __name__ == "__main__":
