@@ -104,7 +104,9 @@ impl Backend for Cpu {
         problem.validate()?;
         w.expect("w", Place::Host, n * k)?;
         packed.as_mem().expect("packed", Place::Host, n * problem.padded_k())?;
-        gemm::pad_rows(w.host("w")?, k, packed.host("packed")?, problem.padded_k(), 0);
+        let packed = packed.host("packed")?;
+        host::advise_huge_pages(packed);
+        gemm::pad_rows(w.host("w")?, k, packed, problem.padded_k(), 0);
         Ok(())
     }
 

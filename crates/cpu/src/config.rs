@@ -6,9 +6,6 @@ use tilehone_core::{Entry, Error, Libtype, Result, Role};
 
 use crate::engine::{Engine, engines};
 
-/// The most tokens in a tile that a panel kernel streams instead: a ragged edge, or an expert with few rows.
-const THIN_TILE: usize = 4;
-
 /// The instructions that multiply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Unit {
@@ -72,9 +69,14 @@ impl Config {
         })
     }
 
-    /// Whether a tile of this many tokens is streamed.
+    /// Whether a tile of this many tokens is streamed. A panel kernel streams thin ones too: an expert with few rows.
     pub fn streams(&self, tokens: usize) -> bool {
-        self.family == Family::Stream || tokens <= THIN_TILE
+        let thin = match self.unit {
+            Unit::Portable => 4,
+            Unit::Avx2 => 8,
+            Unit::Avx512Bf16 => 12,
+        };
+        self.family == Family::Stream || tokens <= thin
     }
 
     pub fn entry(&self) -> Entry {

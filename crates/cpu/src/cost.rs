@@ -23,8 +23,8 @@ struct Rates {
 const fn rates(unit: Unit) -> Rates {
     match unit {
         Unit::Portable => Rates { decode: 0.8, multiply: 0.16, transpose: 0.6, lanes: 4, operand_bytes: 4 },
-        Unit::Avx2 => Rates { decode: 0.17, multiply: 0.066, transpose: 0.5, lanes: 8, operand_bytes: 4 },
-        Unit::Avx512Bf16 => Rates { decode: 0.08, multiply: 0.033, transpose: 0.25, lanes: 16, operand_bytes: 2 },
+        Unit::Avx2 => Rates { decode: 0.19, multiply: 0.08, transpose: 0.5, lanes: 8, operand_bytes: 4 },
+        Unit::Avx512Bf16 => Rates { decode: 0.12, multiply: 0.04, transpose: 0.25, lanes: 16, operand_bytes: 2 },
     }
 }
 
@@ -62,11 +62,11 @@ fn stage_us(config: &Config, stage: Stage, threads: usize) -> f64 {
     let column_tiles = stage.n.div_ceil(config.block_n);
     let rows = stage.n.div_ceil(column_tiles) * stage.matrices;
     let cycles = if config.streams(tokens) {
-        rows as f64 * k * (decode * tokens.div_ceil(4) as f64 + 1.3 * multiply * tokens as f64)
+        rows as f64 * k * (decode * tokens.div_ceil(4) as f64 + 1.4 * multiply * tokens as f64)
     } else {
         let padded = tokens.next_multiple_of(lanes);
         let spills = padded * (rows * 4 + 4 * BLOCK * operand_bytes) > CACHE_BYTES;
-        let product = rows as f64 * k * (2.0 * decode + multiply * padded as f64 * if spills { 1.08 } else { 1.0 });
+        let product = rows as f64 * k * (2.5 * decode + multiply * padded as f64 * if spills { 1.08 } else { 1.0 });
         product + padded as f64 * (k * transpose + rows as f64)
     };
     let tiles = stage.groups * (stage.tokens.max(1).div_ceil(tokens) * column_tiles) as f64;

@@ -43,6 +43,21 @@ pub fn describe(threads: usize) -> DeviceInfo {
     }
 }
 
+/// Asks that fresh memory for weights get huge pages. Streaming then misses the TLB far less, above all in a virtual
+/// machine. It is only advice, so a refusal is ignored.
+#[allow(unsafe_code)]
+pub fn advise_huge_pages(memory: &mut [u8]) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let aligned = memory.split_at_mut(memory.as_ptr().align_offset(HUGE_PAGE).min(memory.len())).1;
+    if aligned.len() >= HUGE_PAGE {
+        #[cfg(target_os = "linux")]
+        // SAFETY: the range lies within `memory`, and this advice changes neither its contents nor its mapping.
+        unsafe {
+            libc::madvise(aligned.as_mut_ptr().cast(), aligned.len() / HUGE_PAGE * HUGE_PAGE, libc::MADV_HUGEPAGE)
+        };
+    }
+}
+
 /// The first value of `key` in a file of `key: value` lines.
 fn field(path: &str, key: &str) -> Option<String> {
     let text = read_to_string(path).ok()?;

@@ -74,14 +74,8 @@ impl<'a> Weights<'a> {
         let codes = &self.codes[row / kind.interleave() * tile_bytes + row % kind.interleave() * PIECE..];
         // Every row gets the same length, so that one bounds check serves several.
         let codes = &codes[..tile_bytes - (kind.interleave() - 1) * PIECE];
-        let scales = if kind.is_mx() { &self.scales[row * self.blocks..][..self.blocks] } else { &[] };
+        let scales = &self.scales[if kind.is_mx() { row } else { row / BLOCK } * self.blocks..][..self.blocks];
         Row { kind, codes, scales }
-    }
-
-    /// The scale that decoding leaves out.
-    #[inline(always)]
-    pub fn block_scale(&self, row: usize, block: usize) -> f32 {
-        if self.kind.is_mx() { 1.0 } else { f32::from_le_bytes(self.scales[row / BLOCK * self.blocks + block]) }
     }
 }
 
@@ -100,6 +94,12 @@ impl<'a> Row<'a> {
         let span = (kind.block_bytes() - PIECE) * kind.interleave() + PIECE;
         let codes = &self.codes[block * kind.block_bytes() * kind.interleave()..][..span];
         Block { kind, codes, scales: if kind.is_mx() { &self.scales[block] } else { &[0; GROUPS] } }
+    }
+
+    /// The scale that decoding leaves out.
+    #[inline(always)]
+    pub fn block_scale(&self, block: usize) -> f32 {
+        if self.kind.is_mx() { 1.0 } else { f32::from_le_bytes(self.scales[block]) }
     }
 }
 

@@ -127,7 +127,7 @@ fn decode_panel<I: Isa, const R: usize>(
                 |kind| {
                     let weights = Weights { kind, ..*weights };
                     for (block, scale) in blocks.clone().zip(&mut scales) {
-                        *scale = weights.block_scale(row, block) * I::unit(kind);
+                        *scale = weights.row(row).block_scale(block) * I::unit(kind);
                     }
                     for index in 0..R {
                         let (codes, mingled) = (weights.row(row + index), kind.interleave());

@@ -32,7 +32,8 @@ pub fn multiply<I: Isa>(isa: I, tile: &Tile<'_>, tokens: &[&[I::Vector]], scratc
     }
 }
 
-/// Writes `out[token * stride + row - rows.start]`, `R` rows at a time.
+/// Writes `out[token * stride + row - rows.start]`. The rows are cut into `R` runs that are read side by side: memory
+/// serves several long streams faster than one. Shuffled rows share cache lines, so they go with their neighbours.
 fn sweep<I: Isa, const R: usize, const T: usize>(
     isa: I,
     weights: &Weights<'_>,
@@ -47,11 +48,14 @@ fn sweep<I: Isa, const R: usize, const T: usize>(
             weights.kind.specialize(
                 #[inline(always)]
                 |kind| {
-                    for row in rows.clone().step_by(R) {
-                        let totals = dots::<I, R, T>(isa, &Weights { kind, ..*weights }, row, tokens);
+                    let turns = rows.len().div_ceil(R);
+                    let (step, apart) = if kind.interleave() > 1 { (R, 1) } else { (1, turns) };
+                    for row in (0..turns).map(|turn| turn * step) {
+                        let totals =
+                            dots::<I, R, T>(isa, &Weights { kind, ..*weights }, rows.start + row, apart, tokens);
                         for (index, totals) in totals.into_iter().enumerate() {
                             for (token, total) in totals.into_iter().enumerate() {
-                                out[token * stride + row - rows.start + index] = isa.total(total);
+                                out[token * stride + index * apart + row] = isa.total(total) * I::unit(kind);
                             }
                         }
                     }
@@ -61,29 +65,33 @@ fn sweep<I: Isa, const R: usize, const T: usize>(
     );
 }
 
+/// The lanes of each token's dot product with `R` rows that are `apart` rows apart.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "fixed trip counts over arrays are what keeps them in registers")]
 fn dots<I: Isa, const R: usize, const T: usize>(
     isa: I,
     weights: &Weights<'_>,
     row: usize,
+    apart: usize,
     tokens: [&[I::Vector]; T],
 ) -> [[I::Vector; T]; R] {
     let (kind, zero) = (weights.kind, isa.splat(0.0));
     let row_bytes = weights.blocks * kind.block_bytes();
-    // These rows are read side by side, but the next are fetched in address order, which memory serves faster.
-    let ahead = row * row_bytes + AHEAD_BYTES.max(R.max(kind.interleave()) * row_bytes);
+    let ahead = row * row_bytes + AHEAD_BYTES.max(kind.interleave() * row_bytes);
     let (mut totals, mut rows) = ([[zero; T]; R], [weights.row(row); R]);
     for r in 1..R {
-        rows[r] = weights.row(row + r);
+        rows[r] = weights.row(row + r * apart);
     }
     for block in 0..weights.blocks {
-        for line in 0..R * kind.block_bytes() / LINE_BYTES {
-            isa.prefetch(weights.codes, ahead + block * R * kind.block_bytes() + line * LINE_BYTES);
-        }
         let (mut codes, mut operands) = ([rows[0].block(block); R], tokens);
-        for r in 1..R {
+        for r in 0..R {
             codes[r] = rows[r].block(block);
+            for line in 0..kind.block_bytes() / LINE_BYTES {
+                isa.prefetch(
+                    weights.codes,
+                    ahead + r * apart * row_bytes + block * kind.block_bytes() + line * LINE_BYTES,
+                );
+            }
         }
         for t in 0..T {
             operands[t] = &tokens[t][block * (I::VECTORS + 1)..][..=I::VECTORS];
@@ -98,10 +106,10 @@ fn dots<I: Isa, const R: usize, const T: usize>(
                 }
             }
         }
-        let weight_scale = isa.splat(weights.block_scale(row, block) * I::unit(kind));
-        for t in 0..T {
-            let scale = isa.multiply(weight_scale, operands[t][I::VECTORS]);
-            for r in 0..R {
+        for r in 0..R {
+            let weight_scale = isa.splat(rows[r].block_scale(block));
+            for t in 0..T {
+                let scale = isa.multiply(weight_scale, operands[t][I::VECTORS]);
                 totals[r][t] = isa.multiply_add(totals[r][t], sums[r][t], scale);
             }
         }

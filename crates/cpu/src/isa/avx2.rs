@@ -121,6 +121,6 @@ impl Isa for Avx2 {
     #[inline(always)]
     fn prefetch(self, bytes: &[u8], offset: usize) {
         // SAFETY: a prefetch is only a hint, and faults on no address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(bytes.as_ptr().wrapping_add(offset).cast()) }
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(bytes.as_ptr().wrapping_add(offset).cast()) }
     }
 }

@@ -74,7 +74,7 @@ pub trait Isa: Copy + Send + Sync {
         bytemuck::cast_slice_mut(out).copy_from_slice(values);
     }
 
-    /// Asks for the cache line at `offset`, which may be past the end.
+    /// Fetches the line at `offset`, which may be past the end, into L2: that keeps more loads in flight than L1 can.
     #[inline(always)]
     fn prefetch(self, _bytes: &[u8], _offset: usize) {}
 

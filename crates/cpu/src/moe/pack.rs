@@ -8,6 +8,7 @@ use tilehone_core::{
 };
 
 use crate::gemm::pad_rows;
+use crate::host::advise_huge_pages;
 use crate::pool::Pool;
 use crate::weights::{GROUPS, Kind, Weights};
 use crate::workspace::LINE_BYTES;
@@ -94,7 +95,9 @@ pub fn pack(pool: &Pool, weights: &ExpertWeights<'_>, given: &ExpertLayout, pack
     let bias2 = weights.bias2.map_or(Ok(&[][..]), |bias| bias.host::<u8>("bias2"))?;
     let first = [weights.w1.host("w1")?, weights.w1_scale.host("w1_scale")?, bias1];
     let second = [weights.w2.host("w2")?, weights.w2_scale.host("w2_scale")?, bias2];
-    let experts = packed.host::<u8>("packed")?.chunks_exact_mut(packing.expert_bytes).enumerate();
+    let packed = packed.host("packed")?;
+    advise_huge_pages(packed);
+    let experts = packed.chunks_exact_mut(packing.expert_bytes).enumerate();
     pool.run(given.bytes, experts, |(expert, to)| {
         let count = weights.shape.expert;
         let sources = [(first, 2 * expert, 2 * count), (first, 2 * expert + 1, 2 * count), (second, expert, count)];
