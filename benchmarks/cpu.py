@@ -70,11 +70,14 @@ def matrix_vector(w: Tensor, _: int) -> Linear:
 def torch_ways(tokens: int) -> list[tuple[str, torch.dtype, Callable[[Tensor, int], Linear]]]:
     """The ways to multiply that run on this machine, less those that a small trial shows to be hopeless."""
     ways = [plain, transposed, prepacked] + [matrix_vector] * (tokens == 1)
-    rows, seconds = min(tokens, 32), {}
+    rows, seconds, threads = min(tokens, 32), {}, torch.get_num_threads()
+    # One thread's own time is steady, even on a busy machine.
+    torch.set_num_threads(1)
     for name, way in itertools.product(DTYPES, ways):
         x, w = torch.ones(rows, 1024, dtype=DTYPES[name]), torch.ones(1024, 1024, dtype=DTYPES[name])
         with contextlib.suppress(RuntimeError, AttributeError):
             seconds[name, way] = min(timeit.repeat(partial(way(w, rows), x), timer=time.thread_time, number=1))
+    torch.set_num_threads(threads)
     kept = [key for key, trial in seconds.items() if trial < HOPELESS_IN_TRIAL * min(seconds.values())]
     return [(f"{name} {way.__name__}", DTYPES[name], way) for name, way in kept]
 
