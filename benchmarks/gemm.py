@@ -34,8 +34,7 @@ SUSTAINED_M = 4096
 COLD_BYTES = 1 << 30
 # From this M the tensor cores are the limit, and a turn lasts about this long, however far the rotation gets.
 COMPUTE_BOUND_M, TURN_US = 2048, 2000
-# The pair's error includes the few roundings that flip between one quantiser and another.
-ERROR_LIMITS = {"race": 0.003, "sustained": 0.003, "pair": 0.005}
+ERROR_LIMIT = 0.003
 
 
 def operand(rows: int, k: int, scale_rows: int) -> tuple[Tensor, Tensor]:
@@ -49,7 +48,8 @@ def activations(part: str, m: int, k: int) -> tuple[Tensor, Tensor | None]:
 def dequantised_rows(x: Tensor, x_scale: Tensor | None, rows: slice) -> Tensor:
     groups = x[rows].float().unflatten(1, (-1, 128))
     if x_scale is None:
-        scale = groups.abs().amax(2, keepdim=True) / 448
+        # On a GPU, dividing by a Python number multiplies by its reciprocal, which flips the ties that bf16 is full of.
+        scale = groups.abs().amax(2, keepdim=True) / groups.new_full((1,), 448)
         return ((groups / scale).to(torch.float8_e4m3fn).float() * scale).flatten(1)
     return (groups * x_scale[rows, :, None]).flatten(1)
 
@@ -90,7 +90,7 @@ def measure(part: str, m: int, w: Tensor, binds: Mapping[str, Bind], floor: floa
         count = calls_per_turn(m, floor, len(rotation))
         calls[name] = [rotation[i % len(rotation)] for i in range(count)]
         errors[name] = timing.relative_error(rotation[-1]()[rows], want)
-    if not errors.get(OURS, 0) <= ERROR_LIMITS[part]:
+    if not errors.get(OURS, 0) <= ERROR_LIMIT:
         harness.fail(f"{part} {m}x{w.shape[0]}x{w.shape[1]}: tilehone's error is {errors[OURS]:.4f}")
     us = timing.sustained(calls) if part == "sustained" else timing.race(calls)
     step = harness.step_of(calls[OURS][0]) if OURS in calls else ""
