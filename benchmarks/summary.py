@@ -1,0 +1,110 @@
+"""The tables of docs/performance.md, and with --plot its figure, from the races in benchmarks/results/."""
+
+import argparse
+import csv
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from statistics import geometric_mean
+from typing import NamedTuple
+
+from score import GEMM_BANDS, MOE_BANDS, OURS
+
+RESULTS = Path(__file__).parent / "results"
+CARDS = ["h100", "h200"]
+PEERS = {"deepgemm": "DeepGEMM", "humming": "Humming", "cublaslt": "cuBLASLt"}
+GEMM_PARTS = {"gemm": "GEMM", "gemm_pair": "`linear` from bf16", "gemm_sustained": "GEMM, each alone"}
+MODELS = {"kimi-mxfp4": "Kimi MXFP4", "glm-fp8": "GLM FP8", "glm-mxfp8": "GLM MXFP8"}
+LOSS = 0.98
+
+
+class Row(NamedTuple):
+    work: str
+    band: str
+    size: int
+    shape: str
+    floor_us: float
+    us: dict[str, float]
+
+    @property
+    def speedup(self) -> float:
+        return min(us for name, us in self.us.items() if name != OURS) / self.us[OURS]
+
+
+def records(card: str, part: str) -> list[dict[str, str]]:
+    return list(csv.DictReader((RESULTS / f"{card}_{part}.csv").read_text().splitlines()))
+
+
+def band_of(size: int, bands: dict[str, int]) -> str:
+    return next(name for name, last in bands.items() if size <= last)
+
+
+def rows_of(card: str) -> Iterator[Row]:
+    for part, work in GEMM_PARTS.items():
+        for r in records(card, part):
+            m, us = int(r["M"]), {name: float(r[f"{name}_us"]) for name in (OURS, *PEERS) if f"{name}_us" in r}
+            band = f"M {m}" if part == "gemm_sustained" else band_of(m, GEMM_BANDS)
+            yield Row(work, band, m, f"{m}x{r['N']}x{r['K']}", float(r["floor_us"]), us)
+    rows: dict[tuple[str, int], Row] = {}
+    for r in sorted(records(card, "moe"), key=lambda r: (r["activations"] == "bf16", [*MODELS].index(r["model"]))):
+        work, size = f"{MODELS[r['model']]}, {'bf16' if r['activations'] == 'bf16' else '8-bit'}", int(r["token"])
+        new = Row(work, band_of(size, MOE_BANDS), size, f"{size} tokens", float(r["floor_us"]), {})
+        us = rows.setdefault((work, size), new).us
+        us[r["peer"]] = min(float(r["us"]), us.get(r["peer"], float("inf")))
+    yield from rows.values()
+
+
+def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[object, ...], list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(getattr(row, field) for field in fields)].append(row)
+    return groups
+
+
+def print_card(card: str) -> None:
+    rows = list(rows_of(card))
+    print(f"### {card.upper()}\n")
+    print(f"| Work | Band | Floor | tilehone | {' | '.join(PEERS.values())} | Speed-up | Worst row |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
+    for (work, band), group in grouped(rows, "work", "band").items():
+        times = [[row.floor_us for row in group]]
+        times += [[row.us[name] for row in group if name in row.us] for name in (OURS, *PEERS)]
+        cells = " | ".join(f"{geometric_mean(us):.1f}" if us else "" for us in times)
+        speedups = [row.speedup for row in group]
+        print(f"| {work} | {band} | {cells} | **{geometric_mean(speedups):.2f}x** | {min(speedups):.2f}x |")
+    print(f"\nRows under {LOSS}x:\n")
+    for (work,), group in grouped((row for row in rows if row.speedup < LOSS), "work").items():
+        print(f"- {work}: {', '.join(f'{row.shape} ({row.speedup:.3f}x)' for row in group)}")
+    print()
+
+
+def plot(path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tilehone"})
+    figure, panels = pyplot.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
+    for card, panel in zip(CARDS, panels, strict=True):
+        for (work,), rows in grouped(rows_of(card), "work").items():
+            if work in list(GEMM_PARTS.values())[1:]:
+                continue
+            by_size = sorted(grouped(rows, "size").items())
+            speedups = [geometric_mean(row.speedup for row in group) for _, group in by_size]
+            style = {"color": "black", "linewidth": 2.5} if work == "GEMM" else {"linewidth": 1.3}
+            panel.plot([size for (size,), _ in by_size], speedups, marker=".", label=work, **style)
+        panel.axhline(1, color="grey", linewidth=0.8)
+        panel.set_xscale("log", base=2)
+        panel.set_xticks(ticks := [8**i for i in range(6)], [str(tick) for tick in ticks])
+        panel.set(title=card.upper(), xlabel="M, or tokens")
+    panels[0].set_ylabel("Speed-up over the fastest peer")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(path, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    flags = argparse.ArgumentParser(description=__doc__)
+    flags.add_argument("--plot", type=Path, help="the image to write; needs matplotlib")
+    arguments = flags.parse_args()
+    for name in CARDS:
+        print_card(name)
+    if arguments.plot:
+        plot(arguments.plot)
