@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Problem, Result, Target};
+use crate::{Error, GemmSpec, Problem, Result, Target};
 
 /// A library of kernels. Each of its kernels' names starts with its own name and `_`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -148,6 +148,12 @@ pub trait Catalog: Send + Sync {
 
     /// Says why `kernel` cannot serve `problem`'s shape. A kernel that serves a shape serves it at every token count.
     fn fits(&self, target: &Target, problem: &Problem, kernel: &Kernel) -> Result<()>;
+
+    /// Whether `kernel` runs this call about as fast as the one that the tuner timed. It does not if it must first
+    /// copy operands into its own layouts, and dispatch then prefers another tuned row.
+    fn suits(&self, _call: &GemmSpec, _kernel: &Kernel) -> bool {
+        true
+    }
 
     /// The kernels that the cost model leaves for the tuner, best first, with some of each libtype that fits.
     /// The first one that is available, and that plans, is the default.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use tilehone_core::{Candidate, Catalog, Entry, Error, Kernel, Libtype, Problem, Result, Target};
+use tilehone_core::{Candidate, Catalog, Entry, Error, GemmInput, GemmSpec, Kernel, Libtype, Problem, Result, Target};
 
 use crate::chip::Chip;
 use crate::runtime::Source;
@@ -70,6 +70,13 @@ impl Catalog for CudaCatalog {
             Problem::Gemm(problem) => gemm::Config::of(kernel)?.fits(problem),
             Problem::Moe(_) => moe::Pair::of(kernel).map(drop),
         }
+    }
+
+    fn suits(&self, call: &GemmSpec, kernel: &Kernel) -> bool {
+        let m = call.problem.m;
+        let in_columns =
+            matches!(call.input, GemmInput::Values(_)) || call.input == GemmInput::column_major(&call.problem);
+        kernel.libtype != Libtype::Cublaslt || (m.is_multiple_of(4) && in_columns)
     }
 
     fn candidates(&self, target: &Target, problem: &Problem) -> Vec<Candidate> {

@@ -104,7 +104,8 @@ impl Device {
     pub fn plan_gemm(&self, spec: &GemmSpec) -> Result<GemmPlan> {
         spec.validate()?;
         let backend = &*self.backend;
-        self.dispatcher.plan(backend, &Problem::Gemm(spec.problem), &|kernel| backend.plan_gemm(spec, kernel))
+        let suits = |kernel: &_| backend.catalog().suits(spec, kernel);
+        self.dispatcher.plan(backend, &Problem::Gemm(spec.problem), &suits, &|kernel| backend.plan_gemm(spec, kernel))
     }
 
     /// Looks up, compiles and loads the kernels for a MoE. Works during a graph capture.
@@ -114,7 +115,7 @@ impl Device {
     pub fn plan_moe(&self, spec: &MoeSpec) -> Result<MoePlan> {
         spec.validate()?;
         let backend = &*self.backend;
-        self.dispatcher.plan(backend, &Problem::Moe(spec.problem), &|kernel| backend.plan_moe(spec, kernel))
+        self.dispatcher.plan(backend, &Problem::Moe(spec.problem), &|_| true, &|kernel| backend.plan_moe(spec, kernel))
     }
 
     /// Enqueues the quantiser, whose bits are the same on every device. May be captured in a CUDA graph.

@@ -47,14 +47,18 @@ impl Dispatcher {
         &self,
         backend: &dyn Backend,
         problem: &Problem,
+        suits: &dyn Fn(&Kernel) -> bool,
         planner: Planner<'_, P>,
     ) -> Result<Plan<P>> {
         let target = &backend.info().target;
         let mut search = Search { backend, planner, refusals: Vec::new(), outcome: None };
-        let found = self
-            .settings
-            .tables
-            .lookup(target, problem, |kernel| self.fits(backend, problem, kernel) && search.settles_on(kernel));
+        let tables = &self.settings.tables;
+        // A row that would be slow on this form of the call gives way to another tuned one, but to nothing less.
+        let suitable = |kernel: &Kernel| suits(kernel) && backend.available(kernel.libtype).is_ok();
+        let choosy = tables.lookup(target, problem, suitable).step.is_tuned();
+        let found = tables.lookup(target, problem, |kernel| {
+            (!choosy || suits(kernel)) && self.fits(backend, problem, kernel) && search.settles_on(kernel)
+        });
         let kernel = match found.row {
             Some(row) => row.kernel.clone(),
             None => {
@@ -99,7 +103,7 @@ impl Dispatcher {
         match found.passed_over.first() {
             Some(row) => {
                 let refusal = refusals.iter().find(|(kernel, _)| *kernel == row.kernel);
-                let why = refusal.map_or_else(|| "it does not fit the problem".into(), |(_, error)| error.to_string());
+                let why = refusal.map_or_else(|| "it does not suit it".into(), |(_, error)| error.to_string());
                 format!("; {} ({}) cannot run this call: {}", row.kernel, row.origin, why.replace('\n', " "))
             }
             None if found.step.is_tuned() => String::new(),

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use clap::Args;
 use serde_json::Value;
-use tilehone_core::{Kernel, Problem, Result};
+use tilehone_core::{GemmSpec, Kernel, Problem, Result};
 use tilehone_tables::{Row, Step, Tables};
 use tilehone_tune::{Finding, Probe, Verdict};
 
@@ -86,8 +86,10 @@ impl Verify {
         let probe = |tokens: usize| {
             let problem = row.problem.with_tokens(tokens);
             let expected = unavailable.is_none().then_some(&row.kernel);
-            // A fallback row that is standing by is run by name.
-            let kernel = expected.filter(|_| lookup(&problem).row != Some(row)).cloned();
+            // A row that is standing by is run by name: a fallback, or one that may give way on this call.
+            let gives_way =
+                matches!(problem, Problem::Gemm(gemm) if !backend.catalog().suits(&GemmSpec::tuned(gemm), &row.kernel));
+            let kernel = expected.filter(|_| gives_way || lookup(&problem).row != Some(row)).cloned();
             (Probe { problem, kernel, timed: self.time && tokens == own }, expected)
         };
         let note = unavailable.as_ref().map(|why| format!("the row's own kernel did not run: {why}"));

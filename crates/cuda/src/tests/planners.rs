@@ -65,6 +65,22 @@ fn a_kernel_of_the_wrong_operator_stage_or_card_is_refused() {
 }
 
 #[test]
+fn cublaslt_suits_only_calls_that_it_need_not_copy() {
+    let problem = |m| GemmProblem { m, n: 7168, k: 7168, layout: WeightLayout::Plain };
+    let with = |m, input| GemmSpec { input, ..GemmSpec::tuned(problem(m)) };
+    let values = GemmInput::Values(Dtype::Bf16);
+    let calls = [
+        GemmSpec::tuned(problem(144)),
+        with(144, values),
+        with(143, values),
+        with(144, GemmInput::row_major(&problem(144))),
+    ];
+    let suited = |name: &str| calls.map(|call| catalog().suits(&call, &name.parse().unwrap()));
+    assert_eq!(suited("cublaslt_blockscale"), [true, true, false, false]);
+    assert_eq!(suited("mma_gemm_8x32_t8_split8"), [true; 4]);
+}
+
+#[test]
 fn every_ring_fits_shared_memory() {
     for shape in tile::SHAPES {
         assert!(shape.shared_bytes(false) <= SHARED_LIMIT, "{shape:?}");

@@ -43,7 +43,7 @@ impl Bench {
             true => Err(Error::Unsupported("it takes no bias".into())),
             false => Ok(Box::new(())),
         };
-        Ok(Dispatcher::new(settings.clone()).plan(&*self.backend, &gemm(m), &planner)?.choice)
+        Ok(Dispatcher::new(settings.clone()).plan(&*self.backend, &gemm(m), &|_| true, &planner)?.choice)
     }
 }
 
@@ -62,6 +62,19 @@ fn a_refused_call_goes_to_the_fallback_row_and_then_down_the_candidates() {
 }
 
 #[test]
+fn a_row_that_would_be_slow_on_the_call_gives_way_only_to_another_tuned_row() {
+    let bench = Bench::new();
+    let [winner, fallback] = [1, 2].map(|i| bench.kernels[i].clone());
+    let chosen = |settings: Settings| {
+        let plan = Dispatcher::new(settings)
+            .plan(&*bench.backend, &gemm(64), &|kernel| *kernel != winner, &|_| Ok(Box::new(())));
+        plan.map(|plan| (plan.choice.step, plan.choice.kernel))
+    };
+    assert_eq!(chosen(bench.winner_and_fallback()), Ok((Step::Exact, fallback)));
+    assert_eq!(chosen(bench.settings(&[(&winner.name, "")])), Ok((Step::Exact, winner.clone())));
+}
+
+#[test]
 fn a_row_with_an_unknown_kernel_is_passed_over() {
     let bench = Bench::new();
     let choice = bench.choose(&bench.settings(&[("portable_gone", "")]), 64, &[]).unwrap();
@@ -75,14 +88,16 @@ fn a_compile_error_is_reported_rather_than_hidden_by_a_slower_kernel() {
         true => Err(Error::Compile("spills".into())),
         false => Ok(Box::new(())),
     };
-    let error = Dispatcher::new(bench.winner_and_fallback()).plan(&*bench.backend, &gemm(64), &planner).unwrap_err();
+    let error =
+        Dispatcher::new(bench.winner_and_fallback()).plan(&*bench.backend, &gemm(64), &|_| true, &planner).unwrap_err();
     assert_eq!(error, Error::Compile("spills".into()));
 }
 
 #[test]
 fn when_no_kernel_plans_the_error_gives_their_reasons() {
     let planner = |_: &Kernel| Err::<Box<()>, _>(Error::Unavailable("no NVRTC".into()));
-    let error = Dispatcher::new(Settings::default()).plan(&*Bench::new().backend, &gemm(64), &planner).unwrap_err();
+    let error =
+        Dispatcher::new(Settings::default()).plan(&*Bench::new().backend, &gemm(64), &|_| true, &planner).unwrap_err();
     assert!(matches!(&error, Error::Unavailable(text) if text.contains("portable: no NVRTC")), "{error}");
 }
 
