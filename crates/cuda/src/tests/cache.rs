@@ -4,9 +4,10 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
-use tilehone_core::{Dtype, QuantScheme};
+use tilehone_core::{Dtype, GemmProblem, Problem, QuantScheme, WeightLayout};
 
-use super::has_nvrtc;
+use super::{chip, h100, has_nvrtc, schemes};
+use crate::catalog::{catalog, sources};
 use crate::chip::Arch;
 use crate::quantize;
 use crate::runtime::Source;
@@ -77,6 +78,25 @@ fn a_cache_that_cannot_be_written_still_gives_kernels_but_cannot_be_warmed() {
     assert!(kernel().binary(Arch::HOPPER, Some(&cache)).unwrap().cubin.starts_with(b"\x7fELF"));
     let error = kernel().warm(Arch::HOPPER, Some(&cache)).unwrap_err().to_string();
     assert!(error.contains("cannot write the kernel cache"), "{error}");
+}
+
+#[test]
+fn after_a_start_from_an_empty_cache_a_new_token_count_compiles_nothing() {
+    if !has_nvrtc() {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    let cache = Some(Cache { folder: folder.path().into() });
+    let gemm = Problem::Gemm(GemmProblem { m: 4, n: 384, k: 7168, layout: WeightLayout::Plain });
+    for problem in [gemm, Problem::Moe(schemes()[0])] {
+        let kernel = catalog().candidates(&h100(), &problem).remove(0).kernel;
+        let compiled = |tokens| {
+            let sources = sources(chip(), &problem.with_tokens(tokens), &kernel).unwrap();
+            sources.iter().filter(|source| source.warm(Arch::HOPPER, cache.as_ref()).unwrap()).count()
+        };
+        assert!(compiled(4) > 0);
+        assert_eq!([1, 33, 100_000].map(compiled), [0; 3], "{kernel}");
+    }
 }
 
 #[test]

@@ -17,8 +17,8 @@ impl Limit {
     /// The limit of a known card, and where it comes from.
     pub(super) fn of(target: &Target) -> Option<(Self, &'static str)> {
         let (gbps, tflops, source) = match (target.gfx.as_str(), target.cu_num) {
-            ("sm90_h100", 132) => (3220.0, 1515.0, "measured"),
-            ("sm90_h200", 132) => (4670.0, 1540.0, "measured"),
+            ("sm90_h100", 132) => (3160.0, 1517.0, "measured"),
+            ("sm90_h200", 132) => (4590.0, 1516.0, "measured"),
             ("gfx950", 256) => (8000.0, 5033.0, "nominal, MI355X"),
             ("gfx942", 304) => (5300.0, 2615.0, "nominal, MI300X"),
             _ => return None,
