@@ -11,6 +11,9 @@ use super::nvrtc::{self, Binary};
 use super::wgmma_widths;
 use crate::chip::Arch;
 
+/// The version with which every kernel is known to compile cleanly.
+const TESTED_NVRTC: &str = "13.0";
+
 macro_rules! headers {
     ($($folder:literal / $name:literal),* $(,)?) => {
         [$(($name, include_str!(concat!("../", $folder, "/", $name)))),*]
@@ -116,8 +119,12 @@ impl Source {
             return Ok((binary, None));
         }
         let binary = compiler.compile(self.name, self.text, &HEADERS, &options)?;
-        for complaint in binary.complaints() {
-            tracing::debug!("{} may be slow with NVRTC {}: {complaint}", self.name, compiler.version);
+        if let Some(complaint) = binary.complaints().first().filter(|_| compiler.version != TESTED_NVRTC) {
+            let (name, version) = (self.name, &compiler.version);
+            tracing::warn!(
+                "{name} may be slow with NVRTC {version}; retune, or use {TESTED_NVRTC}: {}",
+                complaint.trim()
+            );
         }
         let stored = match cache {
             None => Err(Error::Input("there is no kernel cache: set TILEHONE_CACHE to a folder".into())),
