@@ -15,6 +15,10 @@ MOE_BANDS = {"tokens 1-8": 8, "tokens 16-1024": 1024, "tokens 2048+": 1 << 30}
 Key = tuple[str, str, str]
 
 
+def band_of(size: int, bands: dict[str, int]) -> str:
+    return next(name for name, last in bands.items() if size <= last)
+
+
 def read_times(path: Path, ours: bool) -> dict[Key, float]:
     """The best time of each row, ours or the peers'. MoE activations compete within a class: 16-bit, or narrower."""
     best: dict[Key, float] = {}
@@ -22,7 +26,7 @@ def read_times(path: Path, ours: bool) -> dict[Key, float]:
         if "floor_us" not in row:
             break
         size, bands = (int(row["M"]), GEMM_BANDS) if "M" in row else (int(row["token"]), MOE_BANDS)
-        band = next(name for name, last in bands.items() if size <= last)
+        band = band_of(size, bands)
         if "M" in row:
             key = ("gemm", band, f"{size}x{row['N']}x{row['K']}")
             timed = [(name[:-3], us) for name, us in row.items() if name.endswith("_us") and name != "floor_us"]

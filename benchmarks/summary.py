@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from score import GEMM_BANDS, MOE_BANDS, OURS
+from score import GEMM_BANDS, MOE_BANDS, OURS, band_of
 
 RESULTS = Path(__file__).parent / "results"
 CARDS = ["h100", "h200"]
@@ -33,10 +33,6 @@ class Row(NamedTuple):
 
 def records(card: str, part: str) -> list[dict[str, str]]:
     return list(csv.DictReader((RESULTS / f"{card}_{part}.csv").read_text().splitlines()))
-
-
-def band_of(size: int, bands: dict[str, int]) -> str:
-    return next(name for name, last in bands.items() if size <= last)
 
 
 def rows_of(card: str) -> Iterator[Row]:
