@@ -6,6 +6,8 @@ Each part writes its own file:
   pair       OUT_pair.csv       M 1-64, from bf16: tilehone against a Triton quantiser and DeepGEMM
   sustained  OUT_sustained.csv  M = 4096, each contestant alone, at the clock that it can hold
   host       OUT_host.csv       the host time of a hot eager call at M = 1
+
+With --others there is only the race, on other models' layers, at M between the powers of two.
 """
 
 import argparse
@@ -27,6 +29,9 @@ from timing import Call
 DSV4 = [(6144, 7168), (65536, 1536), (7168, 3072), (7168, 7168)]
 GLM = [(6144, 3072), (6144, 4096), (6144, 6144), (7168, 512)]
 SHAPES = {shape: [1 << i for i in range(15 if shape in DSV4 else 16)] for shape in DSV4 + GLM}
+# Layers of Qwen3-235B, Qwen3-32B, Llama 3.3 70B and MiniMax-M2.5, at TP 1 and 4.
+OTHERS = [(2304, 4096), (10240, 5120), (5120, 6400), (14336, 8192), (8192, 2048), (8192, 3072)]
+SHAPES |= {shape: [3, 12, 40, 100, 200, 400, 800, 1500, 3000, 6000] for shape in OTHERS}
 PARTS = ["race", "pair", "sustained", "host"]
 PAIR_MAX_M = 64
 SUSTAINED_M = 4096
@@ -119,7 +124,10 @@ def main() -> None:
     harness.add_choice(flags, "--parts", PARTS)
     harness.add_choice(flags, "--shapes", (f"{n}x{k}" for n, k in SHAPES))
     arguments = harness.parse(flags)
-    shapes = [(n, k) for n, k in SHAPES if f"{n}x{k}" in arguments.shapes and rows_of(arguments, (n, k))]
+    if arguments.others:
+        arguments.parts = ["race"]
+    offered = OTHERS if arguments.others else DSV4 + GLM
+    shapes = [(n, k) for n, k in offered if f"{n}x{k}" in arguments.shapes and rows_of(arguments, (n, k))]
     if not arguments.warm:
         compiled = [name for name in arguments.contestants if name != "cublaslt"]
         jobs = [(name, *shape, rows_of(arguments, shape)) for name in compiled for shape in shapes]

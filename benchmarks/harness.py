@@ -24,6 +24,7 @@ def parser(description: str | None, contestants: Iterable[str]) -> argparse.Argu
     flags.add_argument("out", type=Path, nargs="?", help="the CSV file to write")
     add_choice(flags, "--contestants", contestants)
     flags.add_argument("--tokens", type=lambda text: [*map(int, text.split(","))], help="such as 1,64 (default: all)")
+    flags.add_argument("--others", action="store_true", help="race other models' sizes, which no shipped table has")
     caches = flags.add_mutually_exclusive_group()
     caches.add_argument("--compile-only", action="store_true", help="fill the JIT caches on all cores, and stop")
     caches.add_argument("--warm", action="store_true", help="the JIT caches are full: skip that step")

@@ -23,6 +23,13 @@ MODELS = {
     "glm-mxfp8": Model(6144, 512, 257, 9, "mxfp8"),
 }
 TOKENS = [1 << i for i in range(16)]
+# Qwen3.5-397B at TP 2, and MiniMax-M2.5 as if in MXFP4.
+OTHERS = {
+    "qwen-fp8": Model(4096, 512, 513, 11, "fp8"),
+    "minimax-mxfp4": Model(3072, 1536, 256, 8, "mxfp4", shared_expert=False),
+}
+OTHER_TOKENS = [3, 6, 40, 200, 800, 3000, 12000]
+MODELS |= OTHERS
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 # The reference leaves activations unquantised, so these include the error of quantising them.
 ERROR_LIMITS = {"bf16": 0.01, "fp8": 0.08, "mxfp8": 0.08}
@@ -51,9 +58,10 @@ def dequantise(kind: str, weight: Weight, expert: int) -> Tensor:
 
 
 def route(model: Model, tokens: int) -> tuple[Tensor, Tensor]:
-    """Uniform routed experts; the last expert is the shared one and takes every token."""
-    routed = torch.rand(tokens, model.experts - 1, device="cuda").topk(model.topk - 1).indices
-    ids = torch.nn.functional.pad(routed, (0, 1), value=model.experts - 1).int()
+    """Uniform routed experts; a shared one is the last, and takes every token."""
+    shared = int(model.shared_expert)
+    routed = torch.rand(tokens, model.experts - shared, device="cuda").topk(model.topk - shared).indices
+    ids = torch.nn.functional.pad(routed, (0, shared), value=model.experts - 1).int()
     return ids, torch.rand(tokens, model.topk, device="cuda").softmax(-1)
 
 
@@ -132,7 +140,7 @@ def measure(
 
 def run_model(name: str, arguments: argparse.Namespace, table: Table | None, ceilings: tuple[float, float]) -> None:
     """With no table, only compiles tilehone's kernels."""
-    model, sizes = MODELS[name], arguments.tokens or TOKENS
+    model, sizes = MODELS[name], arguments.tokens
     weights = weights_of(model)
     contestants = arguments.contestants if table else [OURS]
     binds = {(who, how): CONTESTANTS[who](model, how, *weights) for who, how in entries(model, contestants)}
@@ -152,9 +160,11 @@ def main() -> None:
     flags = harness.parser(__doc__, CONTESTANTS)
     harness.add_choice(flags, "--models", MODELS)
     arguments = harness.parse(flags)
+    arguments.models = [name for name in arguments.models if (name in OTHERS) == arguments.others]
+    arguments.tokens = arguments.tokens or (OTHER_TOKENS if arguments.others else TOKENS)
     peers = [name for name in arguments.contestants if name != OURS]
     if peers and not arguments.warm:
-        models, sizes = [MODELS[name] for name in arguments.models], arguments.tokens or TOKENS
+        models, sizes = [MODELS[name] for name in arguments.models], arguments.tokens
         jobs = [(*entry, model, sizes) for model in models for entry in entries(model, peers)]
         harness.compile_in_parallel(compile_kernels, jobs, torch.cuda.mem_get_info()[0] // BYTES_PER_PROCESS)
     if arguments.compile_only and OURS not in arguments.contestants:

@@ -26,6 +26,7 @@ class Model(NamedTuple):
     experts: int
     topk: int
     weights: str
+    shared_expert: bool = True
 
 
 # The activation formats that each contestant runs, by weight format.

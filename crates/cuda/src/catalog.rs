@@ -52,8 +52,11 @@ impl Catalog for CudaCatalog {
 
     fn entries(&self) -> &[Entry] {
         static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
-            let gemms = gemm::REGISTRY.configs.iter().map(gemm::Config::entry);
-            gemms.chain(moe::REGISTRY.configs.iter().map(moe::Config::entry)).collect()
+            // Tables store an entry's position as its `kernelId`, so GEMMs that came after the MoE's follow them.
+            let mut entries: Vec<_> = gemm::REGISTRY.configs.iter().map(gemm::Config::entry).collect();
+            let at = entries.len() - gemm::tile::Config::with_shapes(gemm::tile_shapes::LATER).count();
+            entries.splice(at..at, moe::REGISTRY.configs.iter().map(moe::Config::entry));
+            entries
         });
         &ENTRIES
     }

@@ -4,7 +4,7 @@ use tilehone_core::Dtype::{Bf16, F16, F32};
 use tilehone_core::{GemmInput, GemmSpec, Stream};
 
 use crate::support::gemm::{Gemm, linear, plain, preshuffled, row_major};
-use crate::support::kernels::spread;
+use crate::support::kernels::{sampled, spread};
 use crate::support::memory::Guarded;
 use crate::support::run::{check_all, check_chosen};
 use crate::support::{Rng, device, on_cpu};
@@ -20,6 +20,13 @@ fn a_wide_sweep_of_kernels_is_right() {
     // Enough tiles that persistent kernels take several each, with ragged edges both ways.
     let (m, n) = if on_cpu() { (273, 656) } else { (2321, 4240) };
     check_all([Gemm::random(plain(m, n, 1408)), Gemm::random(plain(7, 1168, 3712))], 16);
+}
+
+#[test]
+fn kernels_from_all_over_the_registry_are_exact_at_every_edge() {
+    // Partial and empty tiles both ways, and K blocks that fill neither an unrolled loop nor a split.
+    let cases = [plain(141, 328, 1152), plain(21, 40, 640), preshuffled(270, 272, 384), linear(5, 200, 1408, Bf16)];
+    check_chosen(cases.map(Gemm::exact), sampled);
 }
 
 #[test]
@@ -68,8 +75,9 @@ fn scales_are_read_by_their_strides() {
 
 #[test]
 fn sixteen_bit_input_is_quantised_first() {
-    let sizes = [(1, 256, 2048), (37, 384, 576), (260, 256, 1024)];
-    check_all(sizes.into_iter().flat_map(|(m, n, k)| [Bf16, F16].map(|dtype| Gemm::random(linear(m, n, k, dtype)))), 2);
+    let few = [(1, 256, 2048), (2, 20_000, 384), (3, 128, 7296), (8, 400, 4096), (9, 256, 2048), (15, 256, 896)];
+    let sizes = few.into_iter().chain([(37, 384, 576), (260, 256, 1024)]);
+    check_all(sizes.flat_map(|(m, n, k)| [Bf16, F16].map(|dtype| Gemm::random(linear(m, n, k, dtype)))), 2);
 }
 
 #[test]
@@ -84,11 +92,11 @@ fn bias_of_any_type_is_added_before_the_one_rounding() {
 
 #[test]
 fn a_bad_token_spoils_its_own_row_alone() {
-    let cases = [5, 133].map(|m| {
-        let mut case = Gemm::random(linear(m, 256, 320, Bf16));
-        case.x.write(320 * 2, &Bf16.encode(&[f32::NAN]));
-        case.x.write(2 * 320 * 2, &[0u16; 320]);
-        case.x.write((4 * 320 - 1) * 2, &Bf16.encode(&[f32::INFINITY]));
+    let cases = [(5, 320), (5, 384), (133, 320)].map(|(m, k)| {
+        let mut case = Gemm::random(linear(m, 256, k, Bf16));
+        case.x.write(k * 2, &Bf16.encode(&[f32::NAN]));
+        case.x.write(2 * k * 2, &vec![0u16; k]);
+        case.x.write((4 * k - 1) * 2, &Bf16.encode(&[f32::INFINITY]));
         case
     });
     // With K = 320, a kernel that read a whole last block would meet the next token's NaN.

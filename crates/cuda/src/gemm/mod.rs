@@ -7,13 +7,16 @@ mod operands;
 mod plan;
 pub mod stream;
 pub mod tile;
+pub mod tile_shapes;
 
 use std::sync::LazyLock;
 
 pub use plan::Plan;
 #[cfg(test)]
 pub use plan::Staging;
-use tilehone_core::{Candidate, Dtype, Entry, Error, GemmProblem, Kernel, Libtype, QuantScheme, Result, Role};
+use tilehone_core::{
+    Candidate, Dtype, Entry, Error, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, QuantScheme, Result, Role,
+};
 
 use self::cost::cheapest;
 use crate::catalog::Registry;
@@ -30,10 +33,10 @@ pub enum Config {
 }
 
 pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
-    let wgmma = stream::Config::all().map(Config::Stream).chain(tile::Config::all().map(Config::Tile));
-    Registry::new(wgmma.chain(mma::CONFIGS.map(Config::Mma)).chain([Config::Cublaslt]).collect(), |config| {
-        config.entry().name
-    })
+    let tiles = |shapes| tile::Config::with_shapes(shapes).map(Config::Tile);
+    let first = stream::Config::all().map(Config::Stream).chain(tiles(tile_shapes::FIRST));
+    let others = mma::CONFIGS.map(Config::Mma).into_iter().chain([Config::Cublaslt]);
+    Registry::new(first.chain(others).chain(tiles(tile_shapes::LATER)).collect(), |config| config.entry().name)
 });
 
 impl Config {
@@ -48,7 +51,7 @@ impl Config {
     pub fn entry(&self) -> Entry {
         let (libtype, name, block_m, split_k) = match self {
             Self::Stream(config) => (Libtype::Wgmma, config.to_string(), config.shape.tokens, config.shape.split),
-            Self::Tile(config) => (Libtype::Wgmma, config.to_string(), config.shape.tile_m(), 1),
+            Self::Tile(config) => (Libtype::Wgmma, config.to_string(), config.shape.tile_m(), config.shape.split),
             Self::Mma(config) => (Libtype::Mma, config.to_string(), config.tile_m(), config.warps_k),
             Self::Cublaslt => (Libtype::Cublaslt, "blockscale".into(), 128, 1),
         };
@@ -64,11 +67,20 @@ impl Config {
         refusal.map_or(Ok(()), |reason| Err(Error::Unsupported(format!("`{}` {reason}", self.entry().name))))
     }
 
+    /// The type of a call's tokens, if a launch of its own must quantise them.
+    pub fn needs_quantizer(&self, spec: &GemmSpec) -> Option<Dtype> {
+        match (self, spec.input) {
+            (Self::Stream(config), _) if config.shape.quantizes(spec).is_some() => None,
+            (_, GemmInput::Values(dtype)) => Some(dtype),
+            (_, GemmInput::Quantized { .. }) => None,
+        }
+    }
+
     /// The kernels behind every form of call on `problem`'s shape.
     pub fn sources(&self, problem: &GemmProblem) -> Result<Vec<Source>> {
         self.fits(problem)?;
         let mut sources = match self {
-            Self::Stream(config) => vec![config.shape.source(problem.layout)],
+            Self::Stream(config) => config.shape.sources(problem.layout),
             Self::Tile(config) => config.shape.sources(problem),
             Self::Mma(config) => vec![config.source(problem.layout)],
             Self::Cublaslt => Vec::new(),

@@ -13,7 +13,7 @@ struct Operands {
   u32 out_type, bias_type;
   u32 constant_weights;  // w and w_scale may be read before the previous kernel ends
 
-  // Tiles overhang the operands, where the codes are zero: any finite scale will do there.
+  // Tiles overhang the operands, where any finite scale will do.
   INLINE const float* token_scale(u32 token, u32 block) const {
     return x_scale + u64(min(token, m - 1)) * token_stride + u64(min(block, k_blocks - 1)) * block_stride;
   }

@@ -29,7 +29,7 @@ pub struct Staging {
 impl Staging {
     pub fn new(spec: &GemmSpec, config: Config) -> Self {
         let problem = &spec.problem;
-        let quantizes = matches!(spec.input, GemmInput::Values(_));
+        let quantizes = config.needs_quantizer(spec).is_some();
         let copies_codes = quantizes || problem.k != problem.padded_k();
         let code_bytes = if copies_codes { problem.padded_k() } else { 0 };
         let scale_bytes = if quantizes { 4 * problem.k_blocks() } else { 0 };
@@ -70,17 +70,15 @@ impl Plan {
         config.fits(&spec.problem)?;
         let (staging, layout) = (Staging::new(spec, config), spec.problem.layout);
         let engine: Box<dyn Engine> = match config {
-            Config::Stream(config) => Box::new(stream::Loaded::new(context, config, layout)?),
+            Config::Stream(config) => Box::new(stream::Loaded::new(context, config, spec)?),
             Config::Tile(config) => Box::new(tile::Loaded::new(context, config, spec, staging.scale_strides)?),
             Config::Mma(config) => Box::new(mma::Loaded { kernel: context.function(&config.source(layout))?, config }),
             Config::Cublaslt => Box::new(cublaslt::Loaded::new(context, spec, &staging)?),
         };
-        let quantizer = match spec.input {
-            GemmInput::Values(dtype) => {
-                Some((context.function(&quantize::source(QuantScheme::Fp8Rows, dtype))?.beside_big_kernels()?, dtype))
-            }
-            GemmInput::Quantized { .. } => None,
+        let quantizer = |dtype| {
+            Ok((context.function(&quantize::source(QuantScheme::Fp8Rows, dtype))?.beside_big_kernels()?, dtype))
         };
+        let quantizer = config.needs_quantizer(spec).map(quantizer).transpose()?;
         Ok(Self { context, spec: *spec, staging, quantizer, engine })
     }
 

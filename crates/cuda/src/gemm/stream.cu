@@ -2,12 +2,15 @@
 // 56 rows of padding. About one CTA per SM streams its own rows through a ring; blockIdx.y picks TOKENS tokens.
 //
 // Macros   TOKENS; MATH_WGS, one per 64 rows; BLOCKS of 128 K per stage; SHUFFLED. M, N and K are not compiled in.
-// Warps    4 * MATH_WGS warps multiply and promote. One more loads w and its scales, and one x and its scales.
+//          QUANTIZERS, warps that take 16-bit x and quantise it, in every CTA. Few tokens so save a launch.
+// Warps    4 * MATH_WGS warps multiply and promote. One more loads w and its scales. The rest load or quantise x.
 // Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per warp.
 //          gathered[i]: other ranks -> the warp that owns those 16 rows, counts bytes.
 // Order    K is rotated by the CTA's number, and a split adds the owner, then other ranks in order: results repeat.
 // PDL      Only constant weights are touched before the wait.
 #include "operands.cuh"
+#include "quantize.cuh"
+#include "split.cuh"
 #include "weights.cuh"
 
 struct Args : Operands {
@@ -18,11 +21,12 @@ struct Args : Operands {
   u32 prefetch;     // stages beyond the ring to pull into L2 before the wait
   u32 admit_early;  // admit the next grid after the wait, rather than after the last load
   u32 tokens_at, scales_at, inbox_at, barriers_at;
-  u32 padding;
+  u32 x_type;  // with QUANTIZERS
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
-constexpr int MATH_WARPS = 4 * MATH_WGS, THREADS = 32 * MATH_WARPS + 64, ACC = TOKENS / 2;
+constexpr int MATH_WARPS = 4 * MATH_WGS, THREADS = 32 * (MATH_WARPS + 1 + (QUANTIZERS ? QUANTIZERS : 1)),
+              ACC = TOKENS / 2;
 constexpr int TOKEN_BYTES = BLOCKS * TOKENS * 128, PARTIAL_BYTES = 32 * ACC * 4;
 // A stage's scales: [block][token] of x, then [2][block] of w, as a tile's rows may straddle two scales.
 constexpr int WEIGHT_SCALES_AT = BLOCKS * TOKENS * 4, SCALE_BYTES = WEIGHT_SCALES_AT + 32;
@@ -111,33 +115,61 @@ INLINE void load_tokens(const Work& work, const TensorMap& map) {
   copies_wait();
 }
 
+// The warps that it takes to quantise a stage, at eight lanes to a token's block.
+INLINE u32 crew_size(const Args& args) { return (args.m * BLOCKS + 3) / 4; }
+
+// Crews take the stages in turn, and each fetches its next one before it works on the last.
+INLINE void quantize_tokens(const Work& work, u32 warp) {
+  const Args& args = work.args;
+  const u32 size = crew_size(args), crews = min(QUANTIZERS / size, args.stages), crew = warp / size;
+  const u32 lane = lane_id(), run = (warp - crew * size) * 4 + lane / 8, token = run / BLOCKS, j = run % BLOCKS;
+  const uint4* row = reinterpret_cast<const uint4*>(args.x) + token * args.k_blocks * 16 + lane % 8 * 2;
+  Cursor at{work};
+  Ring ring;
+  u32 words[8];
+  auto fetch = [&] {
+    const u32 block = at.block() + j;
+    const bool live = !at.done() && token < args.m && block < args.k_blocks;
+    UNROLLED_FOR (int i = 0; i < 2; i++) spread(words + 4 * i, live ? __ldcg(row + block * 16 + i) : uint4{});
+  };
+  ROLLED_FOR (u32 i = 0; i < crew; i++) at.next(), ring.next(args.stages);
+  wait_for_previous_grid();
+  if (crew >= crews) return;
+  fetch();
+  if (args.admit_early) admit_next_grid();
+  while (!at.done()) {
+    Values v;
+    UNROLLED_FOR (int i = 0; i < 8; i++) {
+      const float2 pair = unpack_pair(args.x_type, words[i]);
+      v[i / 2][i % 2 * 2] = pair.x, v[i / 2][i % 2 * 2 + 1] = pair.y;
+    }
+    const Ring own = ring;
+    ROLLED_FOR (u32 i = 0; i < crews; i++) at.next(), ring.next(args.stages);
+    fetch();
+    const float scale = fp8_scale(largest_in_eight_lanes(largest_of(v)));
+    divide(v, scale);
+    const uint4 codes = {e4m3_codes(v[0]), e4m3_codes(v[1]), e4m3_codes(v[2]), e4m3_codes(v[3])};
+    barrier_wait(work.empty(own.stage), own.phase ^ 1);
+    shared_at<uint4>(args.tokens_at + own.stage * TOKEN_BYTES)[(j * TOKENS + token) * 8 + (lane ^ token) % 8] = codes;
+    shared_at<float>(args.scales_at + own.stage * SCALE_BYTES)[j * TOKENS + token] = scale;
+    fence_async_proxy();
+    __syncwarp();
+    barrier_arrive_if(work.full(own.stage), lane == 0);
+  }
+  if (crew == 0) admit_next_grid();
+}
+
 // Warp i's rows belong to rank i % split. Returns whether this warp owns them, and so holds the whole sum.
 INLINE bool reduce_over_cluster(const Work& work, u32 warp, float (&total)[ACC]) {
-  const u32 others = (1 << work.args.split_shift) - 1, owner = warp & others, index = warp >> work.args.split_shift;
-  const u32 inbox = work.args.inbox_at + index * others * PARTIAL_BYTES + lane_id() * 16;
-  if (work.rank != owner) {
-    const u32 to = in_rank(work.base + inbox + (work.rank - (work.rank > owner)) * PARTIAL_BYTES, owner);
-    UNROLLED_FOR (int j = 0; j < ACC / 4; j++) send(to + 512 * j, total + 4 * j, in_rank(work.gathered(index), owner));
-    return false;
-  }
-  barrier_wait(work.gathered(index), 0);
-  ROLLED_FOR (u32 other = 0; other < others; other++) {
-    UNROLLED_FOR (int j = 0; j < ACC / 4; j++) {
-      const float4 part = *shared_at<float4>(inbox + other * PARTIAL_BYTES + 512 * j);
-      total[4 * j] += part.x, total[4 * j + 1] += part.y, total[4 * j + 2] += part.z, total[4 * j + 3] += part.w;
-    }
-  }
-  return true;
+  const u32 ranks = 1 << work.args.split_shift, index = warp >> work.args.split_shift;
+  const Split split{ranks, work.rank, work.args.inbox_at + index * (ranks - 1) * PARTIAL_BYTES,
+                    work.gathered(index) - work.base};
+  return split.reduce<ACC>(warp & (ranks - 1), total);
 }
 
 INLINE u32 transpose_8x8(u32 pairs) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pairs));
   return pairs;
-}
-INLINE void store_if(bool live, void* to, u32 low, u32 high) {
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(to), "r"(low),
-               "r"(high), "r"(int(live))
-               : "memory");
 }
 
 // Stores a warp's 16 rows, one whole 32-byte sector per token where N allows it.
@@ -162,8 +194,8 @@ INLINE void store_rows(const Args& args, u32 first_token, u32 row, float (&total
   const u32 column = row + odd * 8 + (lane & 2) * 2, token = first_token + g;
   u16* out = args.out + u64(token) * args.n + column;
   UNROLLED_FOR (int j = 0; j < ACC / 4; j++)
-    store_if(token + 8 * j < args.m && column < args.n, out + u64(8 * j) * args.n, odd ? traded[j] : pairs[2 * j],
-             odd ? pairs[2 * j + 1] : traded[j]);
+    store_if(token + 8 * j < args.m && column < args.n, out + u64(8 * j) * args.n,
+             odd ? make_uint2(traded[j], pairs[2 * j + 1]) : make_uint2(pairs[2 * j], traded[j]));
 }
 
 // With fewer rows than 64 per warpgroup, the MMA reads past the tile into rows that are not stored.
@@ -211,7 +243,7 @@ INLINE void multiply(const Work& work, u32 warp) {
 }
 
 // Registers are capped so that two CTAs with small rings can share an SM.
-extern "C" __global__ void __launch_bounds__(THREADS, TOKENS * BLOCKS * MATH_WGS <= 128 ? 2 : 1)
+extern "C" __global__ void __launch_bounds__(THREADS, !QUANTIZERS && TOKENS * BLOCKS * MATH_WGS <= 128 ? 2 : 1)
     kernel(const __grid_constant__ TensorMap w_map, const __grid_constant__ TensorMap x_map,
            const __grid_constant__ Args args) {
   const Work work{args};
@@ -219,7 +251,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS * BLOCKS * MATH_WGS
   if (warp == MATH_WARPS && elect_one()) prefetch_map(w_map), prefetch_map(x_map);
   if (warp == 0) {
     if (lane < args.stages)
-      barrier_init(work.full(lane), 2 + 2 * BLOCKS + 32), barrier_init(work.empty(lane), MATH_WARPS);
+      barrier_init(work.full(lane), 1 + 2 * BLOCKS + (QUANTIZERS ? crew_size(args) : 33)),
+          barrier_init(work.empty(lane), MATH_WARPS);
     if (args.split_shift && lane < MATH_WARPS >> args.split_shift) {
       barrier_init(work.gathered(lane), 1);
       barrier_expect(work.gathered(lane), ((1 << args.split_shift) - 1) * PARTIAL_BYTES);
@@ -230,6 +263,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, TOKENS * BLOCKS * MATH_WGS
   if (args.split_shift) cluster_arrive();
   if (warp < MATH_WARPS) return multiply(work, warp);
   if (warp == MATH_WARPS) load_weights(work, w_map);
+  else if constexpr (QUANTIZERS) quantize_tokens(work, warp - MATH_WARPS - 1);
   else load_tokens(work, x_map);
   if (args.split_shift) cluster_wait();
 }

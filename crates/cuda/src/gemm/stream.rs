@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use tilehone_core::{BLOCK, GemmProblem, Result, Stream, WeightLayout};
+use tilehone_core::{BLOCK, Dtype, GemmInput, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
 
 use super::cost::{blocked_share, cheapest, overlapped};
 use super::operands::{Engine, Operands};
@@ -11,6 +11,8 @@ use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
 use crate::runtime::{Context, Function, Geometry, Source};
 
 const MOST_STAGES: usize = 16;
+/// The warps that quantise 16-bit tokens inside the kernel. They take a stage of 16 tokens at once.
+const QUANTIZERS: usize = 16;
 /// The most shared memory with which two CTAs fit on an SM.
 const HALF_LIMIT: usize = (SHARED_LIMIT - 1024) / 2;
 
@@ -76,7 +78,7 @@ pub struct Layout {
     pub scales_at: u32,
     pub inbox_at: u32,
     pub barriers_at: u32,
-    padding: u32,
+    x_type: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -98,11 +100,33 @@ impl Shape {
         self.rows.div_ceil(64)
     }
 
-    pub fn source(&self, layout: WeightLayout) -> Source {
+    const fn can_quantize(&self) -> bool {
+        self.tokens <= QUANTIZERS
+    }
+
+    /// The type of a call's tokens, if the kernel quantises them itself.
+    pub fn quantizes(&self, spec: &GemmSpec) -> Option<Dtype> {
+        let GemmProblem { m, k, .. } = spec.problem;
+        // Every CTA repeats the work, so past these sizes a launch of its own is faster.
+        let few = self.can_quantize() && m <= self.tokens && (m <= 8 || k <= 1024);
+        match spec.input {
+            GemmInput::Values(dtype) if few && k.is_multiple_of(BLOCK) => Some(dtype),
+            _ => None,
+        }
+    }
+
+    /// Every variant that a call can take, that of the tuner's call first.
+    pub fn sources(&self, layout: WeightLayout) -> Vec<Source> {
+        let variants = [false, true].into_iter().filter(|&quantizes| !quantizes || self.can_quantize());
+        variants.map(|quantizes| self.source(layout, quantizes)).collect()
+    }
+
+    fn source(&self, layout: WeightLayout, quantizes: bool) -> Source {
         Source::new::<Args>("gemm_stream", include_str!("stream.cu"))
             .define("TOKENS", self.tokens)
             .define("MATH_WGS", self.math_wgs())
             .define("BLOCKS", self.blocks)
+            .define("QUANTIZERS", if quantizes { QUANTIZERS } else { 0 })
             .define("SHUFFLED", layout == WeightLayout::Preshuffled)
     }
 
@@ -156,7 +180,7 @@ impl Config {
             scales_at: scales_at as u32,
             inbox_at: inbox_at as u32,
             barriers_at: barriers_at as u32,
-            padding: 0,
+            x_type: 0,
         };
         let geometry = Geometry {
             grid: [tiles.div_ceil(tiles_each) * shape.split, token_tiles],
@@ -200,26 +224,33 @@ pub struct Loaded {
     kernel: Function,
     config: Config,
     layout: WeightLayout,
+    quantizes: Option<Dtype>,
 }
 
 impl Loaded {
-    pub fn new(context: &'static Context, config: Config, layout: WeightLayout) -> Result<Self> {
+    pub fn new(context: &'static Context, config: Config, spec: &GemmSpec) -> Result<Self> {
+        let (layout, quantizes) = (spec.problem.layout, config.shape.quantizes(spec));
         Ok(Self {
             context,
-            kernel: context.function(&config.shape.source(layout))?.beside_big_kernels()?,
+            kernel: context.function(&config.shape.source(layout, quantizes.is_some()))?.beside_big_kernels()?,
             config,
             layout,
+            quantizes,
         })
     }
 }
 
 impl Engine for Loaded {
     unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
-        let (shape, (layout, geometry)) = (self.config.shape, self.config.layout(self.context.chip, operands.sizes()));
-        let maps = [
-            operands.weight_map(self.context, self.layout, [shape.rows, shape.blocks], false)?,
-            operands.token_map(self.context, shape.tokens.min(operands.m as usize), false)?,
-        ];
+        let (shape, (mut layout, mut geometry)) =
+            (self.config.shape, self.config.layout(self.context.chip, operands.sizes()));
+        let w_map = operands.weight_map(self.context, self.layout, [shape.rows, shape.blocks], false)?;
+        let maps = if let Some(dtype) = self.quantizes {
+            (layout.x_type, geometry.threads) = (dtype as u32, geometry.threads + 32 * (QUANTIZERS - 1));
+            [w_map; 2]
+        } else {
+            [w_map, operands.token_map(self.context, shape.tokens.min(operands.m as usize), false)?]
+        };
         // SAFETY: the caller vouches for the operands, and `layout` sized the shared memory.
         unsafe { self.kernel.launch(stream, &geometry, &maps, &Args(*operands, layout)) }
     }

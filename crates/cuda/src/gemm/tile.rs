@@ -7,87 +7,29 @@ use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, 
 
 use super::cost::{blocked_share, cheapest, overlapped};
 use super::operands::{Engine, Operands};
+use super::tile_shapes;
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
-use crate::runtime::{Context, Element, Function, Geometry, Source, TensorView};
+use crate::runtime::{Context, Element, Function, Geometry, Source, TensorMap, TensorView};
 
 /// What is compiled in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
     /// Warpgroups, of 64 tokens each.
-    math_wgs: usize,
+    pub math_wgs: usize,
     /// Columns per MMA, and MMAs side by side.
-    mma_n: usize,
-    passes: usize,
+    pub mma_n: usize,
+    pub passes: usize,
     /// CTAs along M, which share weights, and along N, which share tokens.
-    cluster: [usize; 2],
-    stages: usize,
+    pub cluster: [usize; 2],
+    pub stages: usize,
     /// K blocks per turn of the loop.
-    k_unroll: usize,
+    pub k_unroll: usize,
     /// Whether a second scratch accumulator lets an MMA run while the last one is promoted.
-    overlap: bool,
-    out_buffers: usize,
+    pub overlap: bool,
+    pub out_buffers: usize,
+    /// CTAs of a cluster that share the K of one tile.
+    pub split: usize,
 }
-
-const fn shape(
-    tile: [usize; 3],
-    cluster: [usize; 2],
-    stages: usize,
-    k_unroll: usize,
-    overlap: bool,
-    out_buffers: usize,
-) -> Shape {
-    Shape { math_wgs: tile[0] / 64, mma_n: tile[1], passes: tile[2], cluster, stages, k_unroll, overlap, out_buffers }
-}
-
-pub const SHAPES: &[Shape] = &[
-    shape([64, 16, 1], [1, 1], 16, 4, true, 1),
-    shape([64, 32, 1], [1, 1], 16, 4, true, 1),
-    shape([64, 48, 1], [1, 1], 12, 4, true, 1),
-    shape([64, 48, 1], [1, 2], 12, 4, true, 1),
-    shape([64, 56, 1], [1, 1], 12, 4, true, 1),
-    shape([64, 64, 1], [1, 1], 12, 4, true, 1),
-    shape([64, 64, 1], [1, 2], 12, 4, true, 1),
-    shape([64, 64, 1], [1, 1], 12, 2, true, 1),
-    shape([64, 64, 1], [1, 1], 12, 3, true, 1),
-    shape([64, 80, 1], [1, 1], 11, 4, true, 1),
-    shape([64, 96, 1], [1, 1], 10, 4, true, 1),
-    shape([64, 112, 1], [1, 1], 9, 4, true, 1),
-    shape([64, 128, 1], [1, 1], 8, 2, true, 1),
-    shape([64, 128, 1], [1, 1], 8, 4, true, 1),
-    shape([128, 32, 1], [1, 1], 8, 4, true, 1),
-    shape([128, 48, 1], [1, 1], 8, 4, true, 1),
-    shape([128, 48, 1], [1, 1], 8, 8, true, 1),
-    shape([128, 48, 1], [1, 2], 8, 8, true, 1),
-    shape([128, 56, 1], [1, 1], 8, 8, true, 1),
-    shape([128, 64, 1], [1, 1], 8, 2, true, 1),
-    shape([128, 64, 1], [1, 1], 8, 4, true, 1),
-    shape([128, 64, 1], [1, 1], 8, 8, true, 1),
-    shape([128, 80, 1], [1, 1], 7, 4, true, 1),
-    shape([128, 96, 1], [1, 1], 7, 4, true, 1),
-    shape([128, 96, 1], [2, 1], 7, 4, true, 1),
-    shape([128, 112, 1], [1, 1], 6, 4, true, 1),
-    shape([128, 112, 1], [2, 1], 6, 4, true, 1),
-    shape([128, 128, 1], [1, 1], 5, 1, true, 2),
-    shape([128, 128, 1], [1, 1], 5, 2, true, 2),
-    shape([128, 128, 1], [1, 1], 5, 3, true, 2),
-    shape([128, 128, 1], [1, 1], 5, 4, true, 2),
-    shape([128, 128, 1], [2, 1], 5, 4, true, 2),
-    shape([128, 80, 2], [1, 2], 5, 4, true, 2),
-    shape([128, 80, 2], [2, 1], 5, 4, true, 2),
-    shape([128, 96, 2], [1, 2], 4, 4, true, 2),
-    shape([128, 96, 2], [2, 1], 4, 3, true, 2),
-    shape([128, 96, 2], [2, 1], 4, 4, true, 2),
-    shape([128, 96, 2], [2, 1], 4, 8, true, 2),
-    shape([128, 112, 2], [1, 1], 4, 4, false, 1),
-    shape([128, 112, 2], [2, 1], 4, 4, false, 1),
-    shape([128, 128, 2], [1, 1], 4, 2, false, 1),
-    shape([128, 128, 2], [1, 1], 4, 4, false, 1),
-    shape([128, 128, 2], [2, 1], 4, 4, false, 1),
-    shape([192, 56, 1], [1, 2], 6, 4, true, 1),
-    shape([192, 64, 1], [1, 2], 6, 4, true, 1),
-    shape([192, 112, 1], [1, 2], 4, 4, false, 1),
-    shape([192, 128, 1], [1, 2], 4, 4, false, 1),
-];
 
 /// The operand that leaves L2 first, as nothing reads it again soon.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -112,6 +54,9 @@ impl fmt::Display for Config {
         let Shape { mma_n, cluster: [cluster_m, cluster_n], stages, k_unroll, overlap, out_buffers, .. } = self.shape;
         write!(f, "tile_{}x{}_n{mma_n}_c{cluster_m}x{cluster_n}", self.shape.tile_m(), self.shape.tile_n())?;
         write!(f, "_s{stages}_u{k_unroll}_a{}_o{out_buffers}", 1 + usize::from(overlap))?;
+        if self.shape.split > 1 {
+            write!(f, "_split{}", self.shape.split)?;
+        }
         write!(f, "_{}{}", if self.band > 0 { "tall" } else { "wide" }, self.band.abs())?;
         f.write_str(match self.evict {
             Evict::Neither => "",
@@ -155,7 +100,11 @@ impl Shape {
         let scale_groups = self.tile_n() >> self.tile_n().trailing_zeros().min(7);
         let stage = (self.tile_m() + self.tile_n()) * BLOCK + scale_groups.next_multiple_of(4) * 4 + 24;
         let scale_blocks = self.stages.next_multiple_of(if row_scales { 4 } else { 1 });
-        self.stages * stage + scale_blocks * self.tile_m() * 4 + 4 * self.math_wgs * self.out_buffers * 32 * self.mma_n
+        let room = match self.split {
+            1 => self.out_buffers * 32 * self.mma_n,
+            split => (split - 1) * 64 * self.tile_n() + 8,
+        };
+        self.stages * stage + scale_blocks * self.tile_m() * 4 + 4 * self.math_wgs / self.split * room
     }
 
     /// With one turn of the loop per tile, copying the scales is faster than TMA's 16-byte rows.
@@ -179,6 +128,7 @@ impl Shape {
             .define("K_UNROLL", self.k_unroll)
             .define("OVERLAP", self.overlap)
             .define("OUT_BUFFERS", self.out_buffers)
+            .define("SPLIT", self.split)
             .define("SHUFFLED", layout == WeightLayout::Preshuffled)
             .define("ROW_SCALES", variant.row_scales)
             .define("GENERAL", variant.general)
@@ -194,7 +144,12 @@ impl Shape {
     }
 
     const fn cluster_size(&self) -> usize {
-        self.cluster[0] * self.cluster[1]
+        self.cluster[0] * self.cluster[1] * self.split
+    }
+
+    /// The K blocks that one CTA takes of a tile.
+    const fn steps(&self, k_blocks: usize) -> usize {
+        k_blocks.div_ceil(self.split).next_multiple_of(self.k_unroll)
     }
 
     /// Tiles of a cluster's size along M and N.
@@ -207,7 +162,7 @@ impl Shape {
         let (ctas, resident) = (tall * wide * self.cluster_size(), chip.resident(self.cluster_size()));
         let (mmas, width) = ((self.math_wgs * self.passes) as f64, self.mma_n as f64);
         let loaded_rows = (self.tile_m() / self.cluster[1] + self.tile_n() / self.cluster[0]) as f64;
-        let steps = problem.k_blocks().next_multiple_of(self.k_unroll) as f64;
+        let steps = self.steps(problem.k_blocks()) as f64;
         // An MMA takes two clocks a column, unless reading its operands from shared memory takes longer.
         let drain_clocks = (if self.math_wgs == 1 { 150.0 } else { 195.0 }) / self.k_unroll as f64;
         let math_clocks = mmas * (2.0 * width).max(96.0 + width) + drain_clocks;
@@ -226,16 +181,16 @@ impl Shape {
 }
 
 impl Config {
-    pub fn all() -> impl Iterator<Item = Self> {
+    pub fn with_shapes(shapes: &[Shape]) -> impl Iterator<Item = Self> {
         let walks =
             BANDS.into_iter().flat_map(|band| [Evict::Neither, Evict::Weights, Evict::Out].map(|evict| (band, evict)));
-        SHAPES.iter().flat_map(move |&shape| walks.clone().map(move |(band, evict)| Self { shape, band, evict }))
+        shapes.iter().flat_map(move |&shape| walks.clone().map(move |(band, evict)| Self { shape, band, evict }))
     }
 }
 
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
-    let fitting = SHAPES.iter().filter(|shape| shape.refusal(problem).is_none());
-    let shapes = cheapest(fitting.map(|shape| (*shape, shape.cost(chip, problem))), 7);
+    let fitting = tile_shapes::all().filter(|shape| shape.refusal(problem).is_none());
+    let shapes = cheapest(fitting.map(|shape| (shape, shape.cost(chip, problem))), 7);
     let walks: &[(i32, Evict)] = match problem.m {
         ..=1024 if problem.m < 2 * problem.k / 3 && (problem.m <= 128 || problem.n < 32768) => {
             &[(8, Evict::Weights), (8, Evict::Out)]
@@ -276,6 +231,12 @@ impl Loaded {
     }
 }
 
+/// The maps for whole slices of an operand's rows and for the last, partial one. Where only one kind exists, it is both.
+fn edged(rows: usize, slice: usize, map: impl Fn(usize) -> Result<TensorMap>) -> Result<[TensorMap; 2]> {
+    let whole = map(slice.min(rows))?;
+    Ok([whole, if rows > slice && !rows.is_multiple_of(slice) { map(rows % slice)? } else { whole }])
+}
+
 impl Engine for Loaded {
     unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
         let (context, Config { shape, band, evict }, (m, n, k_blocks)) = (self.context, self.config, operands.sizes());
@@ -297,8 +258,12 @@ impl Engine for Loaded {
             }
             .encode(context)
         };
-        // The kernel prefetches all four maps, so the tokens' stands in for any that it does not use.
-        let x_map = operands.token_map(context, shape.tile_m() / shape.cluster[1], true)?;
+        let [x_map, x_edge] =
+            edged(m, shape.tile_m() / shape.cluster[1], |rows| operands.token_map(context, rows, true))?;
+        let [w_map, w_edge] = edged(n, shape.tile_n() / shape.cluster[0], |rows| {
+            operands.weight_map(context, self.layout, [rows, 1], true)
+        })?;
+        // The kernel prefetches every map, so the tokens' stands in for any that it does not use.
         let scale_map = if self.row_scales {
             map(operands.x_scale, Element::Word, [k_blocks, m], 4 * token_stride, [4, shape.tile_m()], 0)?
         } else if in_columns {
@@ -315,11 +280,10 @@ impl Engine for Loaded {
         } else {
             x_map
         };
-        let w_map = operands.weight_map(context, self.layout, [shape.tile_n() / shape.cluster[0], 1], true)?;
 
         let args = Args {
             operands: *operands,
-            steps: k_blocks.next_multiple_of(shape.k_unroll) as u32,
+            steps: shape.steps(k_blocks) as u32,
             band,
             stream_weights: (evict == Evict::Weights).into(),
             stream_out: (evict == Evict::Out).into(),
@@ -327,13 +291,14 @@ impl Engine for Loaded {
             padding: 0,
         };
         let ([tall, wide], cluster) = (shape.cluster_tiles(m, n), shape.cluster_size());
+        let ctas = tall * wide * cluster;
         let geometry = Geometry {
-            grid: [(tall * wide * cluster).min(context.chip.resident(cluster)), 1],
+            grid: [if shape.split > 1 { ctas } else { ctas.min(context.chip.resident(cluster)) }, 1],
             threads: 128 * shape.math_wgs + 128,
             shared_bytes: shape.shared_bytes(self.row_scales),
             cluster,
         };
         // SAFETY: the caller vouches for the operands, and the kernel asserts the sizes of `Args` and shared memory.
-        unsafe { self.kernel.launch(stream, &geometry, &[x_map, w_map, scale_map, out_map], &args) }
+        unsafe { self.kernel.launch(stream, &geometry, &[x_map, x_edge, w_map, w_edge, scale_map, out_map], &args) }
     }
 }

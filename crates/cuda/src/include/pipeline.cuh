@@ -124,6 +124,9 @@ INLINE void load_run(u32 to, const void* from, u32 bytes, u32 full, u64 policy) 
 INLINE void copy_f32(u32 to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
+INLINE void copy_f32_or_zero(u32 to, const float* from, bool live) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(to), "l"(from), "r"(live ? 4 : 0) : "memory");
+}
 INLINE void copy_16_bytes_if(u32 to, const void* from, u32 yes) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16;}" ::"r"(to),
                "l"(from), "r"(yes)

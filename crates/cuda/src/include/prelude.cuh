@@ -45,7 +45,13 @@ INLINE void admit_next_grid() {
 }
 
 INLINE void named_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
-INLINE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+
+// A store with no branch around it, so that the work for several of them can overlap.
+INLINE void store_if(bool live, void* to, uint2 words) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(to), "r"(words.x),
+               "r"(words.y), "r"(int(live))
+               : "memory");
+}
 
 INLINE void spread(auto* to, auto four) { to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w; }
 

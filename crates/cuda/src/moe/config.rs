@@ -75,7 +75,7 @@ impl Config {
     }
 
     fn staging_bytes(&self, scheme: Scheme) -> usize {
-        if self.stage == 2 && self.form(scheme) == Form::Upright { self.tokens * 576 } else { 0 }
+        if self.stage == 2 && self.form(scheme) == Form::Upright { self.tokens * 2 * Panels::ROWS } else { 0 }
     }
 
     fn shared_bytes(&self, scheme: Scheme, stages: usize) -> usize {

@@ -2,6 +2,8 @@
 //
 // Macros   GELU, in place of the sigmoid forms; DOWEIGHT, to apply routing weights before the activation.
 #pragma once
+#include "panel.cuh"
+#include "rows.cuh"
 #include "schedule.cuh"
 #include "tokens.cuh"
 
@@ -71,16 +73,23 @@ INLINE float routing_weight(const Args& args, const Item& item, u32 token) {
 }
 // Quantises one token's block of the intermediate from shared memory. Eight lanes share it, and the whole warp calls.
 INLINE void requantize(const Args& args, const Item& item, u32 token, u32 from) {
-  const u32 run = (item.tile.first_row + token) * args.row_tiles + item.row_tile;
+  const u32 row = item.tile.first_row + token, pitch = args.plane_rows * 128;
+  const Place to{args.out + (item.row_tile * BLOCK_PLANES * pitch + row * 128), pitch, swizzle_of(token)};
   Values v;
   load_values<DTYPE>(v, shared_at<u8>(from), 0, 128, true);
-  store_block(v, token < item.tile.rows, args.out + u64(run) * BLOCK_BYTES, args.out_scales + run);
+  store_block(v, token < item.tile.rows, to, args.out_scales + (row * args.row_tiles + item.row_tile));
   __syncwarp();
 }
 // Four neighbouring results of the second GEMM, in the operator's type.
+INLINE uint2 round_results(float4 sums) {
+  return make_uint2(pack_pair(DTYPE, sums.x, sums.y), pack_pair(DTYPE, sums.z, sums.w));
+}
 INLINE uint2 round_results(float4 sums, float4 factor, float4 bias) {
-  return make_uint2(pack_pair(DTYPE, fmaf(sums.x, factor.x, bias.x), fmaf(sums.y, factor.y, bias.y)),
-                    pack_pair(DTYPE, fmaf(sums.z, factor.z, bias.z), fmaf(sums.w, factor.w, bias.w)));
+  return round_results({fmaf(sums.x, factor.x, bias.x), fmaf(sums.y, factor.y, bias.y), fmaf(sums.z, factor.z, bias.z),
+                        fmaf(sums.w, factor.w, bias.w)});
+}
+INLINE u8* results_plane(const Args& args, const Item& item) {
+  return args.out + u64(item.row_tile * args.plane_rows) * RESULT_BYTES;
 }
 // The biases of the rows (w, g), where `index` is 8w + g.
 INLINE float4 biases(const Args& args, const Item& item, u32 index) {
@@ -123,13 +132,15 @@ class Finisher {
 
   // A lane's four rows are neighbours, so a warp writes 64 bytes of each token with no transpose.
   INLINE void store_results(const Args& args, const Item& item, const Totals& total, float4 factor, float4 bias) {
-    const u32 first = threadIdx.x % 4 * 2, pitch = args.row_tiles * 64, rows = uniform(item.tile.rows);
-    uint2* to = reinterpret_cast<uint2*>(args.out) + u64(item.tile.first_row + first) * pitch + item.row_tile * 64 +
-                threadIdx.x / 4;
+    const u32 first = threadIdx.x % 4 * 2, rows = uniform(item.tile.rows);
+    u8* to[2];
+    UNROLLED_FOR (int e = 0; e < 2; e++)
+      to[e] = results_plane(args, item) + result_at(item.tile.first_row + first + e, threadIdx.x / 4 * 8);
     UNROLLED_FOR (int c = 0; c < ACC / 2; c++) {
       const int token = c / 2 * 8 + c % 2;
       if (token % 16 == 0 && token >= rows) break;
-      if (first + token < rows) to[token * pitch] = round_results(four_rows(total, c), factor, bias);
+      store_if(int(rows - first) > token, to[c % 2] + c / 2 * 8 * RESULT_BYTES,
+               round_results(four_rows(total, c), factor, bias));
     }
   }
 
@@ -138,6 +149,8 @@ class Finisher {
   INLINE void finish(const Args& args, const Item& item, u32 warp, Totals& total, float4 factor) {
     if (STAGE == 1 && uniform(item.parts) > 1 && !add_parts(args, item, total, uniform(item.tile.rows), AT)) return;
     const float4 bias = biases(args, item, threadIdx.x / 4);
+    if (WIDE && shortfall(MMA_TYPE) > 1)
+      UNROLLED_FOR (int i = 0; i < 2 * ACC; i++) total[i % 2][i / 2] *= shortfall(MMA_TYPE);
     if constexpr (STAGE == 1) store_intermediate(args, item, warp, total, factor, bias);
     else store_results(args, item, total, factor, bias);
   }

@@ -9,6 +9,7 @@ struct Args {
   uint4* codes;
   float* scales;
   u32 rows, blocks;
+  u32 row_pitch, block_pitch;  // of the codes, in chunks of 16 bytes
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
@@ -25,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   admit_next_grid();
   const u32 row = blockIdx.x * 8 + threadIdx.x / 32, lane = lane_id();
   float* scales = args.scales + row * args.blocks;
-  uint4* codes = args.codes + u64(row) * args.blocks * 8;
+  uint4* codes = args.codes + row * args.row_pitch + lane % 8;
   wait_for_previous_grid();
   if (row >= args.rows) return;
   u32 bits = 0;  // as integers, so that a NaN wins
@@ -37,13 +38,13 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
     UNROLLED_FOR (u32 i = 0; i < 4; i++) {
       const u32 chunk = first + 32 * i;
       ratios[i] = chunk < 8 * args.blocks ? scales[chunk / 8] / top : 1.f;
-      if (ratios[i] < 1) chunks[i] = codes[chunk];
+      if (ratios[i] < 1) chunks[i] = codes[chunk / 8 * args.block_pitch];
     }
     UNROLLED_FOR (u32 i = 0; i < 4; i++) {
       const u32 factors = pack_pair(F16, ratios[i], ratios[i]);
       const uint4 c = chunks[i];
       if (ratios[i] < 1)
-        codes[first + 32 * i] =
+        codes[(first / 8 + 4 * i) * args.block_pitch] =
             make_uint4(lower(c.x, factors), lower(c.y, factors), lower(c.z, factors), lower(c.w, factors));
     }
   }

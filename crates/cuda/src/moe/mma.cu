@@ -1,7 +1,6 @@
 // Either GEMM of a MoE for sm_80 and later, with nothing newer than mma.sync. It shares the Hopper kernel's weights,
 // schedule and finish. Each lane reads its 32 weights per row, and the same 32 of 16-bit tokens, from memory.
 #include "finish.cuh"
-#include "panel.cuh"
 
 static_assert(WIDE && !PERMUTED, "tokens must be 16-bit and in their natural order");
 static_assert(FINISH_BYTES == SHARED_BYTES, "the host and the kernel disagree on shared memory");
@@ -15,10 +14,10 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
   Schedule schedule(args);
   for (Item item; schedule.next(item);) {
     const u64 slab = item.slab(args), first = slab * args.blocks + item.first_block;
-    u32 runs[TOKENS / 8];
+    u32 rows[TOKENS / 8];
     UNROLLED_FOR (int j = 0; j < TOKENS / 8; j++) {
       const u32 row = item.tile.first_row + min(8 * j + g, item.tile.rows - 1);
-      runs[j] = (STAGE == 1 ? args.token_of_row[row] : row) * args.blocks + item.first_block;
+      rows[j] = STAGE == 1 ? args.token_of_row[row] : row;
     }
     Totals total = {};
     Codes codes[2];
@@ -33,10 +32,12 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
       }
       UNROLLED_FOR (int j = 0; j < TOKENS / 8; j++) {
         if (8 * j >= item.tile.rows) break;
-        const uint4* from = reinterpret_cast<const uint4*>(args.tokens + u64(runs[j] + block) * BLOCK_BYTES) + 4 * q;
+        const u32 run = rows[j] * args.blocks + item.first_block + block, pitch = args.plane_rows * 128;
+        const Place from = STAGE == 1 ? Place{args.tokens + u64(run) * BLOCK_BYTES}
+                                      : Place{args.tokens + (2 * block * pitch + rows[j] * 128), pitch, swizzle_of(g)};
         u32 b[16];
-        UNROLLED_FOR (int i = 0; i < 4; i++) spread(b + 4 * i, from[i]);
-        const float of_token = FORMAT == FP8 ? args.token_scales[runs[j] + block] : 1.f;
+        UNROLLED_FOR (int i = 0; i < 4; i++) spread(b + 4 * i, from.at<uint4>(64 * q + 16 * i));
+        const float of_token = FORMAT == FP8 ? args.token_scales[run] : 1.f;
         UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
           float part[4] = {}, *sums = total[pass] + 4 * j;
           UNROLLED_FOR (int step = 0; step < 8; step++)

@@ -50,10 +50,22 @@ struct Share {
   }
 };
 
+// The high half of a word, in the low half. As an f16 it must be finite and not negative. A shift would do, but would
+// run on the integer unit, which is what limits decoding.
+INLINE u32 high_half(u32 word) {
+  asm("{.reg .b16 l, h; .reg .b32 t; mov.b32 {l, h}, %0; mov.b32 t, {h, h}; add.rn.f16x2 %0, t, %1;}"
+      : "+r"(word)
+      : "r"(0));
+  return word;
+}
+
+// How many times too small 4-bit weights are in a 16-bit type: no bf16 factor can lift a subnormal far enough.
+constexpr float shortfall(int type) { return FORMAT == MXFP4 && FOLDED && type == BF16 ? 128 : 1; }
+
 // A lane's 32 weights from each of the two rows of a pass.
 struct Codes {
   u32 words[2][FORMAT == MXFP4 ? 4 : 8];
-  u32 scales[2];
+  u32 scales[2];  // each row's E8M0 byte; or if folded, both rows' nibbles and the place of the lane's own
 
   INLINE void load(const u8* panel, const Share& share, u32 pass) {
     const u8* first_scale = panel + share.scales_at + (Row{0, 0, pass, 0}.scales_at() - CODE_BYTES);
@@ -63,42 +75,41 @@ struct Codes {
       if constexpr (FORMAT != MXFP4) spread(words[h] + 4, *reinterpret_cast<const uint4*>(row + (share.codes_at ^ 16)));
       if (HAS_GROUP_SCALES) scales[h] = first_scale[4 * h];
     }
-    if (FORMAT == MXFP4 && FOLDED) {
-      const u32 both = *reinterpret_cast<const u32*>(first_scale) >> share.nibble;
-      scales[0] = both & 15, scales[1] = both >> 16 & 15;
-    }
+    if (FORMAT == MXFP4 && FOLDED) scales[0] = *reinterpret_cast<const u32*>(first_scale), scales[1] = share.nibble;
   }
+  INLINE u32 binades(int h) const { return scales[0] >> scales[1] >> 16 * h & 15; }
 
-  // Row h's table of magnitudes in e4m3, {0, 0.5, 1, 1.5, 2, 3, 4, 6} * 2^(binades - 5). A binade adds 8 to a code.
-  INLINE uint2 table(int h) const {
-    const u32 binades = FOLDED ? scales[h] : 5;
-    return make_uint2(0x14100800 + binades * 0x08080800, 0x24201c18 + binades * 0x08080808);
+  // Row h's magnitudes {0, 0.5, 1, 1.5, 2, 3, 4, 6} * 2^(binades - 5), in e4m3 or as the high bytes of f16s.
+  INLINE uint2 e4m3_table(int h) const {
+    return make_uint2(0x14100800 + binades(h) * 0x08080800, 0x24201c18 + binades(h) * 0x08080808);
+  }
+  INLINE uint2 f16_table(int h) const {
+    return make_uint2(0x2a282400 + binades(h) * 0x04040400, 0x32302e2c + binades(h) * 0x04040404);
   }
   // The entries of 4-bit weights 4j to 4j + 3 of row h in a table of bytes, and their signs.
   INLINE u32 look_up(uint2 table, int h, int j) const {
     u32 magnitudes;  // in PTX, or the compiler masks each half apart
     asm("and.b32 %0, %1, 0x77777777;" : "=r"(magnitudes) : "r"(words[h][j / 2]));
-    return permute(table.x, table.y, j % 2 ? magnitudes >> 16 : magnitudes);
+    return permute(table.x, table.y, j % 2 ? high_half(magnitudes) : magnitudes);
   }
   INLINE u32 signs(int h, int j) const { return words[h][j / 2] << j % 2 * 4 & 0x80808080; }
 
-  // Weights 4j + 2 * half and the next of row h, as a 16-bit pair. 4-bit ones look up its high and low bytes apart, in
-  // tables made of the e4m3 one by moving the bits into place and adding the difference of the exponents' biases.
+  // Weights 4j + 2 * half and the next of row h, as a 16-bit pair.
   INLINE u32 pair(int type, int h, int j, int half) const {
+    const u32 interleave = half ? 0x7362 : 0x5140;
     if constexpr (FORMAT != MXFP4) return widen_e4m3(type, words[h][j], half);
-    const uint2 codes = table(h);
-    const u32 shift = type == BF16 ? 4 : 1, mask = 0x01010101 * (0x7f >> shift),
-              bias = type == BF16 ? 0x3c3c3c3c : 0x20202020;
-    const uint2 high = make_uint2((codes.x >> shift & mask) + (bias << 8), (codes.y >> shift & mask) + bias);
-    const u32 low = type == BF16 ? look_up(make_uint2(codes.x << 4 & 0xf0f0f0f0, codes.y << 4 & 0xf0f0f0f0), h, j) : 0;
-    return permute(low, look_up(high, h, j) | signs(h, j), half ? 0x7362 : 0x5140);
+    if (type == F16) return permute(0, look_up(f16_table(h), h, j) | signs(h, j), interleave);
+    // With the exponent's high bits clear, a bf16's low byte counts steps of 2^-133. One look-up then gives the
+    // magnitudes times 2^-128, and a multiplication, which another unit does, the rest.
+    const u32 tiny = permute(look_up(make_uint2(0x30201000, 0xc0806040), h, j), signs(h, j), interleave);
+    return multiply_pairs(BF16, tiny, FOLDED ? 0x79807980 + binades(h) * 0x00800080 : 0x7f007f00);
   }
 
-  // The A fragment of k32 step 0 to 3, from 4-bit weights. Unless `live` it is zero.
-  INLINE void narrow(u32 (&fragment)[4], int step, bool live) const {
+  // The A fragment of k32 step 0 to 3, from 4-bit weights.
+  INLINE void narrow(u32 (&fragment)[4], int step) const {
     UNROLLED_FOR (int i = 0; i < 4; i++) {
       const int h = i % 2, j = 2 * step + i / 2;
-      fragment[i] = look_up(live ? table(h) : uint2{}, h, j) | signs(h, j);
+      fragment[i] = look_up(e4m3_table(h), h, j) | signs(h, j);
     }
   }
 
@@ -106,6 +117,7 @@ struct Codes {
   INLINE void wide(int type, u32 (&fragment)[4], int step) const {
     UNROLLED_FOR (int i = 0; i < 4; i++) {
       fragment[i] = pair(type, i % 2, step, i / 2);
+      if (HAS_GROUP_SCALES && FORMAT == MXFP4) fragment[i] = multiply_pairs(BF16, fragment[i], 0x40004000);
       if (HAS_GROUP_SCALES)
         fragment[i] = multiply_pairs(BF16, fragment[i], permute(__float_as_uint(e8m0_value(scales[i % 2])), 0, 0x3232));
     }

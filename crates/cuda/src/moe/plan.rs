@@ -14,6 +14,8 @@ use crate::runtime::{Context, Function, Geometry, aligned};
 /// Slots that one CTA of the sort places, unless that would take more than `MOST_SORTERS`.
 const SLOTS_PER_SORTER: usize = 1024;
 const MOST_SORTERS: usize = 32;
+/// Weights to pull into L2 during the sort: about what memory delivers before the first GEMM asks for any.
+const FETCHED_BYTES: usize = 14 << 20;
 
 /// The twin of `Args` in `prepare.cu`.
 #[derive(Clone, Copy)]
@@ -31,6 +33,7 @@ pub struct PrepareArgs {
     weight_of_row: u64,
     row_of_slot: u64,
     counters: u64,
+    panels: u64,
     token_count: u32,
     columns: u32,
     blocks: u32,
@@ -42,6 +45,10 @@ pub struct PrepareArgs {
     granule: u32,
     sorters: u32,
     counter_count: u32,
+    fetchers: u32,
+    fetches: u32,
+    panel_bytes: u32,
+    expert_panels: u32,
     padding: u32,
 }
 
@@ -69,6 +76,8 @@ pub struct GemmArgs {
     alpha: f32,
     up_offset: f32,
     expert_tiles: u32,
+    plane_rows: u32,
+    padding: u32,
 }
 
 /// The twin of `Args` in `level.cu`.
@@ -79,18 +88,20 @@ pub struct LevelArgs {
     scales: u64,
     rows: u32,
     blocks: u32,
+    row_pitch: u32,
+    block_pitch: u32,
 }
 
 /// The twin of `Args` in `combine.cu`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct CombineArgs {
-    rows: u64,
+    results: u64,
     row_of_slot: u64,
     weights: u64,
     out: u64,
     token_count: u32,
-    row_chunks: u32,
+    plane_rows: u32,
     out_chunks: u32,
     out_pitch: u32,
 }
@@ -153,7 +164,16 @@ impl Plan {
             ExpertFilter::Mask(len) => (1, len),
             ExpertFilter::Map(len) => (2, len),
         };
+        let gate_up = &self.matrices[0];
+        let panel_bytes = gate_up.tile_bytes[0] / blocks;
+        let fetches = FETCHED_BYTES / panel_bytes;
+        let fetchers = fetches.div_ceil(8).min(self.context.chip.sms);
         let args = PrepareArgs {
+            panels: chunk.weights + gate_up.panels,
+            fetchers: fetchers as u32,
+            fetches: fetches as u32,
+            panel_bytes: panel_bytes as u32,
+            expert_panels: (gate_up.row_tiles * blocks) as u32,
             x: chunk.x,
             ids: chunk.topk_ids,
             filter: chunk.filter,
@@ -179,7 +199,7 @@ impl Plan {
             counter_count: at.parts as u32 + 1,
             padding: 0,
         };
-        let ctas = sorters + (chunk.tokens * blocks).div_ceil(32);
+        let ctas = sorters + fetchers + (chunk.tokens * blocks).div_ceil(32);
         (args, Geometry { shared_bytes: 4 * (10 * problem.expert + filter_len), ..Geometry::new(ctas, 256) })
     }
 
@@ -209,6 +229,8 @@ impl Plan {
             alpha,
             up_offset,
             expert_tiles: matrix.row_tiles as u32,
+            plane_rows: (chunk.tokens * problem.topk) as u32,
+            padding: 0,
         }
     }
 
@@ -216,16 +238,16 @@ impl Plan {
         let (problem, at) = (&self.spec.problem, &self.workspace);
         let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
         let args = CombineArgs {
-            rows: chunk.workspace + at.results,
+            results: chunk.workspace + at.results,
             row_of_slot: chunk.workspace + at.row_of_slot,
             weights: if problem.doweight_stage1 { 0 } else { chunk.topk_weight },
             out: chunk.out + 2 * columns.start as u64,
             token_count: chunk.tokens as u32,
-            row_chunks: (tiles.len() * Panels::ROWS / 8) as u32,
+            plane_rows: (chunk.tokens * problem.topk) as u32,
             out_chunks: (columns.len() / 8) as u32,
             out_pitch: (problem.model_dim / 8) as u32,
         };
-        (args, Geometry::new((chunk.tokens * columns.len() / 8).div_ceil(128), 128))
+        (args, Geometry::new((chunk.tokens * tiles.len()).div_ceil(4), 128))
     }
 
     /// # Safety
@@ -236,19 +258,28 @@ impl Plan {
         // SAFETY: the caller vouches for the operands, and `Workspace` sized each region for a chunk. The sort admits
         // only ids of local experts, so no routing leads outside the weights.
         unsafe {
-            let level = |codes: u64, scales: u64, rows: usize, matrix: Matrix| {
+            let level = |codes: u64, scales: u64, rows: usize, matrix: Matrix, pitches: [usize; 2]| {
+                let [row_pitch, block_pitch] = pitches.map(|blocks| 8 * blocks as u32);
                 let (codes, scales) = (chunk.workspace + codes, chunk.workspace + scales);
-                let args = LevelArgs { codes, scales, rows: rows as u32, blocks: matrix.blocks as u32 };
+                let args = LevelArgs {
+                    codes,
+                    scales,
+                    rows: rows as u32,
+                    blocks: matrix.blocks as u32,
+                    row_pitch,
+                    block_pitch,
+                };
                 self.level
                     .map_or(Ok(()), |level| level.launch(stream, &Geometry::new(rows.div_ceil(8), 256), &[], &args))
             };
             self.prepare.launch(stream, &geometry, &[], &prepare)?;
-            level(at.tokens, at.token_scales, chunk.tokens, gate_up)?;
+            level(at.tokens, at.token_scales, chunk.tokens, gate_up, [gate_up.blocks, 1])?;
             self.gemms[0].launch(stream, &self.geometries[0], &[], &self.gemm(chunk, 0, &(0..gate_up.row_tiles)))?;
             if stages == Stages::First {
                 return Ok(());
             }
-            level(at.intermediate, at.intermediate_scales, chunk.tokens * self.spec.problem.topk, down)?;
+            let slots = chunk.tokens * self.spec.problem.topk;
+            level(at.intermediate, at.intermediate_scales, slots, down, [1, slots])?;
             for first in (0..down.row_tiles).step_by(at.slice_tiles) {
                 let tiles = first..down.row_tiles.min(first + at.slice_tiles);
                 self.gemms[1].launch(stream, &self.geometries[1], &[], &self.gemm(chunk, 1, &tiles))?;

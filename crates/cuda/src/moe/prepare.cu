@@ -1,5 +1,5 @@
 // A MoE's first launch. The first `sorters` CTAs sort slots by expert and cut them into tiles.
-// The rest quantise tokens.
+// The last `fetchers` keep memory busy meanwhile, and the rest quantise tokens.
 //
 // Order    The sort is stable, so a slot's row, and with it the order of its sums, depends on the routing alone.
 //          Each sorter counts all slots, and places only its own run of them. None waits for another.
@@ -21,10 +21,12 @@ struct Args {
   float* weight_of_row;
   int* row_of_slot;  // -1 for a slot with no local expert
   u32* counters;     // of split K and of tickets, cleared here
+  const u8* panels;  // the first GEMM's
   u32 token_count, columns, blocks, topk, experts;
   u32 filter_kind, filter_len;
   u32 tile_rows, granule;  // a tile's most rows, and the steps in which its cost rises
-  u32 sorters, counter_count, padding;
+  u32 sorters, counter_count;
+  u32 fetchers, fetches, panel_bytes, expert_panels, padding;
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
@@ -54,6 +56,10 @@ INLINE void read_filter(const Args& args, int* local) {
   if (args.filter_kind == MAP) return;
   u32 index = sum_before(present);
   for (u32 id = first; id < end; id++) local[id] = local[id] ? index++ : NO_EXPERT;
+}
+
+INLINE u32 local_expert(const Args& args, const int* local, u32 id) {
+  return args.filter_kind == NO_FILTER ? id : id < args.filter_len ? local[id] : NO_EXPERT;
 }
 
 // Gives each expert its rows and tiles, and turns each warp's count into the next row that it may fill.
@@ -99,9 +105,7 @@ INLINE void sort(const Args& args) {
   wait_for_previous_grid();
 
   auto id_of = [&](u32 slot, u32 end) -> u32 { return slot < end ? args.ids[slot] : NO_EXPERT; };
-  auto expert_of = [&](u32 id) -> u32 {
-    return args.filter_kind == NO_FILTER ? id : id < args.filter_len ? local[id] : NO_EXPERT;
-  };
+  auto expert_of = [&](u32 id) { return local_expert(args, local, id); };
   auto count = [&](u32 part, u32 from, u32 end, u32 stride) {
     for (; from < end; from += 8 * stride) {
       u32 ids[8];
@@ -137,14 +141,30 @@ INLINE void sort(const Args& args) {
   }
 }
 
+// Pulls some of the first GEMM's panels into L2, spread evenly over the slots and over each expert.
+INLINE void fetch_ahead(const Args& args, u32 fetcher) {
+  const u32 slots = args.token_count * args.topk, index = threadIdx.x * args.fetchers + fetcher;
+  const u32 panel = u64(index) * args.expert_panels / args.fetches;
+  wait_for_previous_grid();
+  const u32 id = index < args.fetches ? args.ids[index % slots] : NO_EXPERT;
+  if (args.filter_kind != NO_FILTER) read_filter(args, shared_at<int>(0)), __syncthreads();
+  const u32 expert = local_expert(args, shared_at<int>(0), id);
+  if (expert >= args.experts) return;
+#if __CUDA_ARCH__ >= 900
+  const u8* from = args.panels + (u64(expert) * args.expert_panels + panel) * args.panel_bytes;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(args.panel_bytes) : "memory");
+#endif
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_constant__ Args args) {
   admit_next_grid();
   if (blockIdx.x < args.sorters) return sort(args);
+  if (gridDim.x - blockIdx.x <= args.fetchers) return fetch_ahead(args, gridDim.x - 1 - blockIdx.x);
   const u32 run = (blockIdx.x - args.sorters) * 32 + threadIdx.x / 8, token = run / args.blocks,
             column = run % args.blocks * 128;
   const bool live = token < args.token_count;
   wait_for_previous_grid();
   Values v;
   load_values<DTYPE>(v, args.x, u64(token) * args.columns + column, live ? args.columns - column : 0, true);
-  store_block(v, live, args.tokens + u64(run) * BLOCK_BYTES, args.token_scales + run);
+  store_block(v, live, {args.tokens + u64(run) * BLOCK_BYTES}, args.token_scales + run);
 }

@@ -14,6 +14,14 @@ INLINE u32 load_fresh(const void* from) {
   asm volatile("ld.global.cg.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
   return word;
 }
+INLINE u32 load_fresh_if(bool live, const u32* from) {
+  u32 word = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.cg.u32 %0, [%1];}"
+               : "+r"(word)
+               : "l"(from), "r"(int(live))
+               : "memory");
+  return word;
+}
 INLINE Tile load_fresh(const Tile* from) {
   Tile tile;
   asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"

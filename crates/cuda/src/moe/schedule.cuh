@@ -12,19 +12,20 @@
 struct Args {
   const u8* panels;
   const float *factors, *bias;  // see panel.cuh; the bias may be null
-  const u8* tokens;             // see tokens.cuh: a row per token in the first GEMM, and per sorted row in the second
+  u8* tokens;                   // see tokens.cuh: a row per token in the first GEMM, and planes in the second
   const float* token_scales;
   const u32* tile_count;
   const Tile* tiles;
   const u32* token_of_row;
   const float* weight_of_row;  // set only if routing weights apply before the activation
-  u8* out;  // per sorted row: `row_tiles` blocks of the intermediate, or 256 times as many 16-bit results
+  u8* out;  // planes, as in rows.cuh: `row_tiles` blocks of the intermediate, or tiles of 16-bit results
   float* out_scales;
   float4* partials;
   u32 *counters, *tickets;
   u32 row_tiles, blocks;          // tiles of weight rows that this launch takes from each expert, and K blocks
   float limit, alpha, up_offset;  // of gate * sigmoid(alpha * gate) * (up + up_offset)
   u32 expert_tiles;               // all the tiles that an expert has
+  u32 plane_rows, padding;
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
@@ -51,7 +52,9 @@ class Schedule {
  public:
   INLINE Schedule(const Args& args) : args(args), whole(load_fresh(args.tile_count) * args.row_tiles) {
     if (STAGE == 2) return;
-    const u32 rest = whole % gridDim.x;
+    u32 rest = whole % gridDim.x;
+    // Too few to give every SM a share: the last full round is cut up with them.
+    if (TOKENS <= 32 && rest > 0 && rest < whole && rest * MOST_PARTS < gridDim.x) rest += gridDim.x;
     whole -= rest, units = rest * args.blocks, sharers = min(gridDim.x, rest * min(MOST_PARTS, args.blocks));
     if (blockIdx.x < sharers) unit = blockIdx.x * units / sharers, unit_end = (blockIdx.x + 1) * units / sharers;
   }

@@ -10,11 +10,22 @@
 
 enum Activations { AS_FP8, AS_MXFP8, AS_MXFP4, UNQUANTIZED };
 
-constexpr u32 BLOCK_BYTES = WIDE ? 256 : 128;
+constexpr u32 BLOCK_PLANES = WIDE ? 2 : 1, BLOCK_BYTES = 128 * BLOCK_PLANES;
 constexpr bool HAS_TOKEN_SCALES = !WIDE || ACTIVATIONS == AS_FP8;
 
+// Where a token's block goes: each 128 bytes of it lie `pitch` after the last, and their chunks are swizzled.
+struct Place {
+  u8* first;
+  u32 pitch = 128, swizzle = 0;
+
+  template <class T>
+  INLINE T& at(u32 byte) const {
+    return *reinterpret_cast<T*>(first + (byte / 128 * pitch + (byte % 128 ^ swizzle)));
+  }
+};
+
 // Quantises one block, held as in quantize.cuh, and stores it if `live`.
-INLINE void store_block(Values& v, bool live, u8* to, float* scale_to) {
+INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) {
   const u32 lane = threadIdx.x % 8;
   float scale = 1;
   if constexpr (ACTIVATIONS == AS_FP8) {
@@ -44,11 +55,10 @@ INLINE void store_block(Values& v, bool live, u8* to, float* scale_to) {
   UNROLLED_FOR (int group = 0; group < 4; group++) {
     UNROLLED_FOR (int i = 0; i < WORDS; i++)
       words[i][group] = WIDE ? pack_pair(MMA_TYPE, v[group][2 * i], v[group][2 * i + 1]) : e4m3_codes(v[group]);
-    if (!PERMUTED && WIDE)
-      reinterpret_cast<uint2*>(to)[8 * group + lane] = make_uint2(words[0][group], words[WORDS - 1][group]);
-    if (!PERMUTED && !WIDE) reinterpret_cast<u32*>(to)[8 * group + lane] = words[0][group];
+    if (!PERMUTED && WIDE) to.at<uint2>(64 * group + 8 * lane) = make_uint2(words[0][group], words[WORDS - 1][group]);
+    if (!PERMUTED && !WIDE) to.at<u32>(32 * group + 4 * lane) = words[0][group];
   }
   if (PERMUTED)
     UNROLLED_FOR (int i = 0; i < WORDS; i++)
-      reinterpret_cast<uint4*>(to)[WORDS * lane + i] = make_uint4(words[i][0], words[i][1], words[i][2], words[i][3]);
+      to.at<uint4>(16 * (WORDS * lane + i)) = make_uint4(words[i][0], words[i][1], words[i][2], words[i][3]);
 }

@@ -9,47 +9,75 @@
 static_assert(TOKENS == 128 && !WIDE && !PERMUTED && !ROW_SCALES && FORMAT != MXFP4 && !HAS_GROUP_SCALES,
               "no such scheme");
 
-INLINE void multiply_block(Totals& total, u32 base, u32 warp, u32 scales_at, const Ring& ring) {
-  const u32 tokens = base / 16 + (TOKENS_AT + ring.stage * TOKEN_BYTES) / 16 + warp / 4 * 512;
-  const u32 weights = base / 16 + (PANELS_AT + ring.stage * PANEL_BYTES) / 16,
-            scales = base + SCALES_AT + ring.stage * SCALE_BYTES;
-  barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase);
-  const float of_tokens[2] = {*shared_address<float>(scales + scales_at),
-                              *shared_address<float>(scales + scales_at + scale_at(8))};
-  const float2 of_weights = FORMAT == FP8 ? *shared_address<float2>(scales + TOKEN_SCALE_BYTES) : make_float2(1, 1);
-  UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
-    float part[ACC];
-    pin<ACC>(part);
-    wgmma_fence();
-    UNROLLED_FOR (int k = 0; k < 4; k++)
-      Wgmma<128>::e4m3(part, descriptor(tokens, k), descriptor(weights + pass * 1024, k), k);
-    wgmma_commit();
-    wgmma_wait(0);
-    pin<ACC>(part);
-    if (pass == 1) barrier_arrive_if(base + EMPTY_AT + 8 * ring.stage, elect_one());
-    UNROLLED_FOR (int i = 0; i < ACC; i++) {
-      const float scale = of_tokens[i / 2 % 2] * ((STAGE == 1 ? pass : i / 32) ? of_weights.y : of_weights.x);
-      total[pass][i] = fmaf(scale, part[i], total[pass][i]);
-    }
-    pin<ACC>(total[pass]);
+// A warpgroup's way through the ring. While it adds one pass to its totals, the other's MMAs run; so all else that a
+// block needs is done while its own last ones do.
+struct Walker {
+  u32 base, warp, scales_at;
+  Ring ring;
+  float of_tokens[2];
+  float2 of_weights = {1, 1};
+
+  // Waits for a stage, and reads its scales.
+  INLINE void acquire(const Ring& at) {
+    const u32 scales = base + SCALES_AT + at.stage * SCALE_BYTES;
+    barrier_wait(base + FULL_AT + 8 * at.stage, at.phase);
+    UNROLLED_FOR (int r = 0; r < 2; r++) of_tokens[r] = *shared_address<float>(scales + scales_at + scale_at(8 * r));
+    if (FORMAT == FP8) of_weights = *shared_address<float2>(scales + TOKEN_SCALE_BYTES);
   }
-}
+  INLINE void release() const { barrier_arrive_if(base + EMPTY_AT + 8 * ring.stage, elect_one()); }
+
+  // Multiplies the acquired stage and, if there is `more`, acquires the next. An item's first block sets the totals.
+  template <bool OPENS>
+  INLINE void multiply_block(Totals& total, bool more) {
+    const u32 tokens = base / 16 + (TOKENS_AT + ring.stage * TOKEN_BYTES) / 16 + warp / 4 * 512;
+    const u32 weights = base / 16 + (PANELS_AT + ring.stage * PANEL_BYTES) / 16;
+    float scales[2][2];
+    UNROLLED_FOR (int i = 0; i < 4; i++)
+      scales[i / 2][i % 2] = of_tokens[i % 2] * (i / 2 ? of_weights.y : of_weights.x);
+    UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
+      float part[ACC];
+      pin<ACC>(part);
+      wgmma_fence();
+      UNROLLED_FOR (int k = 0; k < 4; k++)
+        Wgmma<128>::e4m3(part, descriptor(tokens, k), descriptor(weights + pass * 1024, k), k);
+      wgmma_commit();
+      if (pass == 1) acquire(after(ring, more));
+      wgmma_wait(0);
+      pin<ACC>(part);
+      if (pass == 1) release();
+      UNROLLED_FOR (int i = 0; i < ACC; i++) {
+        const float scale = scales[STAGE == 1 ? pass : i / 32][i / 2 % 2];
+        total[pass][i] = OPENS ? scale * part[i] : fmaf(scale, part[i], total[pass][i]);
+      }
+      pin<ACC>(total[pass]);
+    }
+    ring.next(STAGES);
+  }
+
+  INLINE void multiply_item(Totals& total, u32 blocks) {
+    acquire(ring);
+    multiply_block<true>(total, blocks > 1);
+    ROLLED_FOR (u32 left = blocks - 1; left > 0; left--) multiply_block<false>(total, left > 1);
+  }
+  INLINE void skip_item(Totals& total, u32 blocks) {
+    UNROLLED_FOR (int i = 0; i < ACC; i++) total[0][i] = total[1][i] = 0;
+    ROLLED_FOR (; blocks > 0; blocks--, ring.next(STAGES))
+      barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase), release();
+  }
+};
 
 // Calls use(r, w, e, sums, factor, bias) for each four rows that a lane holds of each of its two tokens.
+template <bool BIASED>
 INLINE void each_four(const Args& args, const Item& item, u32 slot, const Totals& total, auto use) {
-  auto with_bias = [&](bool has_bias) {
-    UNROLLED_FOR (int i = 0; i < 16; i++) {
-      const u32 w = i / 2, e = i % 2, index = 8 * w + threadIdx.x % 4 * 2 + e;
-      const float4 factor = FORMAT == FP8 ? make_float4(1, 1, 1, 1) : shared_address<float4>(slot + FACTORS_AT)[index];
-      const float4 bias = has_bias ? biases(args, item, index) : make_float4(-0.f, -0.f, -0.f, -0.f);
-      UNROLLED_FOR (int r = 0; r < 2; r++) {
-        const int at = 8 * w + 2 * r + e;
-        use(r, w, e, make_float4(total[0][at], total[0][at + 4], total[1][at], total[1][at + 4]), factor, bias);
-      }
+  UNROLLED_FOR (int i = 0; i < 16; i++) {
+    const u32 w = i / 2, e = i % 2, index = 8 * w + threadIdx.x % 4 * 2 + e;
+    const float4 factor = FORMAT == FP8 ? make_float4(1, 1, 1, 1) : shared_address<float4>(slot + FACTORS_AT)[index];
+    const float4 bias = BIASED ? biases(args, item, index) : make_float4(-0.f, -0.f, -0.f, -0.f);
+    UNROLLED_FOR (int r = 0; r < 2; r++) {
+      const int at = 8 * w + 2 * r + e;
+      use(r, w, e, make_float4(total[0][at], total[0][at + 4], total[1][at], total[1][at + 4]), factor, bias);
     }
-  };
-  if (args.bias) with_bias(true);
-  else with_bias(false);
+  }
 }
 
 // A warp holds whole blocks of its 16 tokens, and passes them through its own share of the exchange, 8 at a time.
@@ -57,9 +85,10 @@ INLINE void store_intermediate(const Args& args, const Item& item, u32 slot, u32
   const u32 lane = lane_id(), exchange = FINISH_AT + warp * 8 * EXCHANGE_PITCH, token = 16 * warp + lane / 4;
   const float weights[2] = {routing_weight(args, item, token), routing_weight(args, item, token + 8)};
   u32 pairs[2][16];
-  each_four(args, item, slot, total, [&](int r, int w, int e, float4 sums, float4 factor, float4 bias) {
+  auto activate = [&](int r, int w, int e, float4 sums, float4 factor, float4 bias) {
     pairs[r][2 * w + e] = activate_pair(args, sums, weights[r], factor, bias);
-  });
+  };
+  args.bias ? each_four<true>(args, item, slot, total, activate) : each_four<false>(args, item, slot, total, activate);
   ROLLED_FOR (u32 first = 0; first < 16; first += 8) {
     UNROLLED_FOR (int w = 0; w < 8; w++) {
       shared_at<uint2>(exchange + lane / 4 * EXCHANGE_PITCH)[4 * w + lane % 4] =
@@ -72,48 +101,46 @@ INLINE void store_intermediate(const Args& args, const Item& item, u32 slot, u32
   }
 }
 
-// A lane holds eight neighbouring results at a time. Each warp stages its 16 tokens, which then leave by bulk copies
-// while the next item multiplies. The pitch keeps the two rows of a quarter warp in different banks.
+// A lane holds eight neighbouring results at a time. Each warp stages its 16 tokens as they will lie in memory, and
+// they leave by one bulk copy while the next item multiplies.
+template <bool BIASED>
 INLINE void store_results(const Args& args, const Item& item, u32 slot, u32 warp, const Totals& total) {
-  constexpr u32 PITCH = 576;
-  static_assert(STAGE == 1 || TOKENS * PITCH == STAGING_BYTES, "the host and the kernel disagree on the staging");
-  const u32 lane = lane_id(), staged = shared_base() + STAGING_AT + 16 * warp * PITCH, token = 16 * warp + lane;
+  static_assert(STAGE == 1 || TOKENS * RESULT_BYTES == STAGING_BYTES, "the host and the kernel disagree on staging");
+  const u32 lane = lane_id(), first_row = item.tile.first_row + 16 * warp;
+  const u32 staged = shared_base() + STAGING_AT + 16 * warp * RESULT_BYTES;
+  u32 to[2];
+  UNROLLED_FOR (int i = 0; i < 2; i++)
+    to[i] = staged + result_at(first_row + lane / 4, 64 * i + lane % 4 * 16) - first_row * RESULT_BYTES;
   uint2 low[2];
   stores_wait<0>();
   __syncwarp();
-  each_four(args, item, slot, total, [&](int r, int w, int e, float4 sums, float4 factor, float4 bias) {
-    const uint2 four = round_results(sums, factor, bias);
+  each_four<BIASED>(args, item, slot, total, [&](int r, int w, int e, float4 sums, float4 factor, float4 bias) {
+    const uint2 four = FORMAT == FP8 && !BIASED ? round_results(sums) : round_results(sums, factor, bias);
     if (e == 0) low[r] = four;
     else
-      shared_address<uint4>(staged + (8 * r + lane / 4) * PITCH)[4 * w + lane % 4] =
+      *shared_address<uint4>(to[w % 2] + 8 * r * RESULT_BYTES + w / 2 * 128) =
           make_uint4(low[r].x, low[r].y, four.x, four.y);
   });
   fence_async_proxy();
   __syncwarp();
-  u8* to = args.out + (u64(item.tile.first_row + token) * args.row_tiles + item.row_tile) * 512;
-  if (lane < 16 && token < item.tile.rows) store_run(to, staged + lane * PITCH, 512);
+  if (elect_one())
+    store_run(results_plane(args, item) + first_row * RESULT_BYTES, staged,
+              min(16, item.tile.rows - 16 * warp) * RESULT_BYTES);
   stores_commit();
 }
 
 INLINE void multiply(const Args& args, u32 warp) {
-  const u32 base = uniform(shared_base()), scales_at = held(scale_at(16 * warp + lane_id() / 4));
-  Ring ring;
-  each_item(base, [&](const Item& item, u32 slot) {
+  Walker walker{uniform(shared_base()), warp, held(scale_at(16 * warp + lane_id() / 4))};
+  each_item(walker.base, [&](const Item& item, u32 slot) {
     const u32 rows = uniform(item.tile.rows), blocks = uniform(item.blocks);
-    Totals total = {};
-    if (warp / 4 * 64 < rows) {
-      ROLLED_FOR (u32 block = 0; block < blocks; block++, ring.next(STAGES))
-        multiply_block(total, base, warp, scales_at, ring);
-    } else {
-      ROLLED_FOR (u32 block = 0; block < blocks; block++, ring.next(STAGES)) {
-        barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase);
-        barrier_arrive_if(base + EMPTY_AT + 8 * ring.stage, elect_one());
-      }
-    }
+    Totals total;
+    if (warp / 4 * 64 < rows) walker.multiply_item(total, blocks);
+    else walker.skip_item(total, blocks);
     if (STAGE == 1 && uniform(item.parts) > 1 && !add_parts(args, item, total, TOKENS, FINISH_AT)) return;
     if (16 * warp >= rows) return;
     if constexpr (STAGE == 1) store_intermediate(args, item, slot, warp, total);
-    else store_results(args, item, slot, warp, total);
+    else if (args.bias) store_results<true>(args, item, slot, warp, total);
+    else store_results<false>(args, item, slot, warp, total);
   });
   if (STAGE == 2) stores_wait<0>();
 }

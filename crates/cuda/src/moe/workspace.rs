@@ -52,7 +52,7 @@ impl Workspace {
         let slice_tiles = row_tiles.div_ceil(slices.unwrap_or(MOST_SLICES));
         let (most, result_bytes) = (most_tokens(slice_tiles), slice_tiles * 2 * Panels::ROWS);
         let chunk_tokens = problem.token.div_ceil(problem.token.div_ceil(most).max(1)).max(1);
-        let (slots, parts) = (chunk_tokens * problem.topk, 2 * chip.sms);
+        let (slots, parts) = (chunk_tokens * problem.topk, if tile_rows <= 32 { 3 } else { 2 } * chip.sms);
 
         let mut regions = Regions::default();
         let (tile_count, counters) = (regions.take(4), regions.take(4 * (parts + 1)));

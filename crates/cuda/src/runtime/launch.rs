@@ -12,7 +12,7 @@ use super::nvrtc::Binary;
 use super::{Context, TensorMap};
 
 /// The most tensor maps that a kernel takes.
-const MOST_MAPS: usize = 4;
+const MOST_MAPS: usize = 6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Geometry {

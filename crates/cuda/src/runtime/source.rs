@@ -30,6 +30,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "include" / "wgmma.cuh",
         "include" / "mma.cuh",
         "gemm" / "operands.cuh",
+        "gemm" / "split.cuh",
         "gemm" / "weights.cuh",
         "moe" / "panel.cuh",
         "moe" / "tokens.cuh",
@@ -37,6 +38,9 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "moe" / "schedule.cuh",
         "moe" / "finish.cuh",
         "moe" / "feed.cuh",
+        "moe" / "rows.cuh",
+        "moe" / "seat.cuh",
+        "moe" / "decoded.cuh",
     ]);
     headers.push(("wgmma_widths.cuh", WGMMA_WIDTHS.as_str()));
     headers

@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::sample::select;
+use sha2::{Digest, Sha256};
 use tilehone_core::{
     Dtype, ExpertLayout, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem, Target, WeightFormat,
     WeightLayout,
@@ -9,7 +10,7 @@ use tilehone_core::{
 
 use super::{chip, h100, moe, schemes};
 use crate::chip::SHARED_LIMIT;
-use crate::gemm::{self, Staging, stream, tile};
+use crate::gemm::{self, Staging, stream, tile_shapes};
 use crate::moe::workspace::Workspace;
 use crate::moe::{Scheme, pack};
 use crate::{catalog, moe as fused};
@@ -43,6 +44,13 @@ fn every_name_is_unique_and_parses_back() {
         assert_eq!(catalog().entry(&entry.name).as_ref(), Some(entry));
         assert_eq!(Libtype::of_kernel(&entry.name), Some(entry.libtype));
     }
+}
+
+#[test]
+fn the_kernels_that_stored_tables_name_keep_their_ids() {
+    let names: Vec<_> = catalog().entries()[..1310].iter().map(|entry| entry.name.as_str()).collect();
+    assert_eq!([names[1295], names[1309]], ["cublaslt_blockscale", "mma_moe2_64x256"]);
+    assert_eq!(Sha256::digest(names.join(" "))[..8], 0x86a6_dbdd_9026_27ac_u64.to_be_bytes());
 }
 
 #[test]
@@ -82,7 +90,7 @@ fn cublaslt_suits_only_calls_that_it_need_not_copy() {
 
 #[test]
 fn every_ring_fits_shared_memory() {
-    for shape in tile::SHAPES {
+    for shape in tile_shapes::all() {
         assert!(shape.shared_bytes(false) <= SHARED_LIMIT, "{shape:?}");
     }
     for (config, problem) in

@@ -1,6 +1,6 @@
 //! Which kernels a case runs on.
 
-use tilehone_core::{Kernel, Problem};
+use tilehone_core::{Kernel, Problem, Role};
 
 use super::device;
 
@@ -34,6 +34,16 @@ pub fn spread(problem: &Problem, most: usize) -> Vec<Kernel> {
         }
     }
     chosen
+}
+
+/// The [`spread`] of two, and every ninth GEMM of the registry that fits. Neighbours differ mostly in what is not
+/// compiled in, so that reaches each kind of tile.
+pub fn sampled(problem: &Problem) -> Vec<Kernel> {
+    let (catalog, target) = (device().catalog(), &device().info().target);
+    let gemms = catalog.entries().iter().filter(|entry| entry.role == Role::Gemm);
+    let usable = gemms.step_by(9).filter(|entry| device().available(entry.libtype).is_ok());
+    let kernels = usable.map(|entry| Kernel { libtype: entry.libtype, name: entry.name.clone(), name2: None });
+    kernels.filter(|kernel| catalog.fits(target, problem, kernel).is_ok()).chain(spread(problem, 2)).collect()
 }
 
 /// `items.map(work)`, on every core, as planning compiles.

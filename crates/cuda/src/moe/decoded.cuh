@@ -1,0 +1,143 @@
+// The main loops for weights that are decoded in registers. Each decodes a few MMA steps while the last few multiply,
+// and ends a turn with the next block's first steps decoded. An item's last turn decodes its own block again instead:
+// a branch between the MMAs would serialise them.
+//
+// Every other instruction takes most of a clock from the MMAs, however they overlap, so these loops count them.
+#pragma once
+#include "seat.cuh"
+
+// A lane's weights on their way to the MMAs, in units of STEPS.
+template <int WIDTH, int STEPS>
+struct Decoder {
+  static constexpr int UNITS = (WIDE ? 8 : 4) / STEPS;  // per pass and block
+  const Seat& seat;
+  Codes codes;
+  u32 fragments[STEPS][4];
+
+  INLINE void load(const Ring& at, int pass) {
+    codes.load(shared_address<u8>(seat.base + PANELS_AT + at.stage * PANEL_BYTES), seat.share, pass);
+  }
+  INLINE void decode(int unit) {
+    UNROLLED_FOR (int i = 0; i < STEPS; i++) {
+      WIDE ? codes.wide(MMA_TYPE, fragments[i], unit * STEPS + i) : codes.narrow(fragments[i], unit * STEPS + i);
+      UNROLLED_FOR (int r = 0; r < 4; r++) asm volatile("" : "+r"(fragments[i][r])::"memory");
+    }
+  }
+  INLINE void multiply(float* d, const Ring& at, int unit, bool adds) const {
+    const u32 tokens = seat.base / 16 + (TOKENS_AT + at.stage * TOKEN_BYTES) / 16;
+    if (!adds) pin<WIDTH / 2>(d);
+    wgmma_fence();
+    UNROLLED_FOR (int i = 0; i < STEPS; i++) {
+      const int step = unit * STEPS + i;
+      const u64 b = descriptor(tokens + step / 4 * TOKENS * 8, step % 4);
+      if constexpr (!WIDE) Wgmma<WIDTH>::e4m3(d, fragments[i], b, adds || i);
+      else if constexpr (MMA_TYPE == BF16) Wgmma<WIDTH>::bf16(d, fragments[i], b, 1);
+      else Wgmma<WIDTH>::f16(d, fragments[i], b, 1);
+    }
+    wgmma_commit();
+  }
+};
+
+// 16-bit MMAs accumulate in f32, and need no scales.
+template <int WIDTH>
+INLINE void multiply_wide(Totals& total, const Seat& seat, Ring& ring, u32 blocks) {
+  Decoder<WIDTH, 4> decoder{seat};
+  seat.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
+  ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
+    const Ring next = after(ring, left > 1);
+    pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
+    UNROLLED_FOR (int unit = 0; unit < 4; unit++) {
+      decoder.multiply(total[unit / 2], ring, unit % 2, true);
+      if (unit == 1) decoder.load(ring, 1);
+      if (unit == 3) seat.acquire(next), decoder.load(next, 0);
+      wgmma_wait(1);
+      decoder.decode((unit + 1) % 2);
+    }
+    wgmma_wait(0);
+    pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
+    seat.release(ring);
+  }
+}
+
+// FP8 MMAs accumulate in fewer bits than f32, so each block is multiplied apart and then added, with its scales.
+template <int WIDTH>
+INLINE void multiply_scaled(Totals& total, const Seat& seat, Ring& ring, u32 blocks) {
+  constexpr bool ROOMY = WIDTH <= 16;  // registers can hold both passes' next codes
+  Decoder<WIDTH, 4> decoder{seat};
+  seat.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
+  if (ROOMY) decoder.load(ring, 1);
+  ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
+    const Ring next = after(ring, left > 1);
+    float part[2][WIDTH / 2];
+    TokenScales<WIDTH> scales;
+    if (!ROOMY) decoder.load(ring, 1);
+    decoder.multiply(part[0], ring, 0, false);
+    if (ROOMY) scales.load(seat, seat.scales_of(ring));
+    decoder.decode(0);
+    seat.acquire(next), decoder.load(next, 0);
+    decoder.multiply(part[1], ring, 0, false);
+    UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
+      wgmma_wait(1 - pass);
+      pin<WIDTH / 2>(part[pass]);
+      if (pass == 0 && !ROOMY) scales.load(seat, seat.scales_of(ring));
+      if (pass == 0) decoder.decode(0);
+      if (pass == 0 && ROOMY) decoder.load(next, 1);
+      if (pass == 1) seat.release(ring);
+      UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) total[pass][i] = fmaf(scales[i], part[pass][i], total[pass][i]);
+      pin<WIDTH / 2>(total[pass]);
+    }
+  }
+}
+
+// With one scale per token, two blocks go into each sum. An odd one goes first, alone.
+template <int WIDTH>
+INLINE void multiply_levelled(Totals& total, const Seat& seat, Ring& ring, u32 blocks, u32 slot) {
+  Decoder<WIDTH, (WIDTH <= 112 ? 4 : 2)> decoder{seat};  // as registers allow
+  constexpr int UNITS = decoder.UNITS;
+  if (blocks % 2) {
+    seat.acquire(ring);
+    UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
+      float part[WIDTH / 2];
+      decoder.load(ring, pass);
+      UNROLLED_FOR (int unit = 0; unit < UNITS; unit++)
+        decoder.decode(unit), decoder.multiply(part, ring, unit, unit > 0);
+      wgmma_wait(0);
+      pin<WIDTH / 2>(part);
+      UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) total[pass][i] += part[i];
+    }
+    seat.release(ring), ring.next(STAGES);
+  }
+  if (blocks > 1) seat.acquire(ring);
+  decoder.load(ring, 0), decoder.decode(0);
+  ROLLED_FOR (u32 left = blocks / 2; left > 0; left--) {
+    const Ring first = ring, second = after(first), next = after(second, left > 1);
+    ring = after(second);
+    float part[WIDTH / 2];
+    // The turn's codes in order: pass 0 of both blocks, pass 1 of both, and pass 0 of the next.
+    auto load = [&](int index) {
+      const Ring& at = index == 4 ? next : index % 2 ? second : first;
+      if (index == 1 || index == 4) seat.acquire(at);
+      decoder.load(at, index / 2 % 2);
+    };
+    if (UNITS == 1) load(1);
+    UNROLLED_FOR (int unit = 0; unit < 4 * UNITS; unit++) {
+      const int pass = unit / (2 * UNITS), within = unit % (2 * UNITS);
+      decoder.multiply(part, within < UNITS ? first : second, unit % UNITS, within > 0);
+      if (within > 0) wgmma_wait(1);
+      if (unit == 3 * UNITS) seat.release(first);
+      decoder.decode((unit + 1) % UNITS);
+      if ((unit + 2) % UNITS == 0 && unit + 1 < 4 * UNITS) load((unit + 2) / UNITS);
+      if (within + 1 < 2 * UNITS) continue;
+      wgmma_wait(0);
+      pin<WIDTH / 2>(part);
+      if (pass == 1) seat.release(second);
+      UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) total[pass][i] += part[i];
+      pin<WIDTH / 2>(total[pass]);
+    }
+  }
+  UNROLLED_FOR (int first = 0; first < WIDTH / 2; first += 8) {
+    TokenScales<16> scales;
+    scales.load(seat, slot + ROW_SCALES_AT + 8 * first);
+    UNROLLED_FOR (int i = 0; i < 16; i++) total[i / 8][first + i % 8] *= scales[i % 8];
+  }
+}
