@@ -13,8 +13,20 @@ from score import GEMM_BANDS, MOE_BANDS, OURS, band_of
 RESULTS = Path(__file__).parent / "results"
 CARDS = ["h100", "h200"]
 PEERS = {"deepgemm": "DeepGEMM", "humming": "Humming", "cublaslt": "cuBLASLt"}
-GEMM_PARTS = {"gemm": "GEMM", "gemm_pair": "`linear` from bf16", "gemm_sustained": "GEMM, each alone"}
-MODELS = {"kimi-mxfp4": "Kimi MXFP4", "glm-fp8": "GLM FP8", "glm-mxfp8": "GLM MXFP8"}
+GEMM_PARTS = {
+    "gemm": "GEMM",
+    "gemm_pair": "`linear` from bf16",
+    "gemm_sustained": "GEMM, each alone",
+    "gemm_others": "GEMM, other models",
+}
+MODELS = {
+    "kimi-mxfp4": "Kimi MXFP4",
+    "glm-fp8": "GLM FP8",
+    "glm-mxfp8": "GLM MXFP8",
+    "qwen-fp8": "Qwen FP8",
+    "minimax-mxfp4": "MiniMax MXFP4",
+}
+TUNED, UNTUNED = ["gemm", "gemm_pair", "gemm_sustained", "moe"], ["gemm_others", "moe_others"]
 LOSS = 0.98
 
 
@@ -35,19 +47,25 @@ def records(card: str, part: str) -> list[dict[str, str]]:
     return list(csv.DictReader((RESULTS / f"{card}_{part}.csv").read_text().splitlines()))
 
 
-def rows_of(card: str) -> Iterator[Row]:
-    for part, work in GEMM_PARTS.items():
-        for r in records(card, part):
-            m, us = int(r["M"]), {name: float(r[f"{name}_us"]) for name in (OURS, *PEERS) if f"{name}_us" in r}
-            band = f"M {m}" if part == "gemm_sustained" else band_of(m, GEMM_BANDS)
-            yield Row(work, band, m, f"{m}x{r['N']}x{r['K']}", float(r["floor_us"]), us)
+def gemm_rows(card: str, part: str) -> Iterator[Row]:
+    for r in records(card, part):
+        m, us = int(r["M"]), {name: float(r[f"{name}_us"]) for name in (OURS, *PEERS) if f"{name}_us" in r}
+        band = f"M {m}" if part == "gemm_sustained" else band_of(m, GEMM_BANDS)
+        yield Row(GEMM_PARTS[part], band, m, f"{m}x{r['N']}x{r['K']}", float(r["floor_us"]), us)
+
+
+def moe_rows(card: str, part: str) -> Iterator[Row]:
     rows: dict[tuple[str, int], Row] = {}
-    for r in sorted(records(card, "moe"), key=lambda r: (r["activations"] == "bf16", [*MODELS].index(r["model"]))):
+    for r in sorted(records(card, part), key=lambda r: (r["activations"] == "bf16", [*MODELS].index(r["model"]))):
         work, size = f"{MODELS[r['model']]}, {'bf16' if r['activations'] == 'bf16' else '8-bit'}", int(r["token"])
         new = Row(work, band_of(size, MOE_BANDS), size, f"{size} tokens", float(r["floor_us"]), {})
         us = rows.setdefault((work, size), new).us
         us[r["peer"]] = min(float(r["us"]), us.get(r["peer"], float("inf")))
     yield from rows.values()
+
+
+def rows_of(card: str, parts: Iterable[str]) -> list[Row]:
+    return [row for part in parts for row in (gemm_rows if part in GEMM_PARTS else moe_rows)(card, part)]
 
 
 def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[object, ...], list[Row]]:
@@ -58,7 +76,7 @@ def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[object, ...], list[
 
 
 def print_card(card: str) -> None:
-    rows = list(rows_of(card))
+    rows = rows_of(card, TUNED)
     print(f"### {card.upper()}\n")
     print(f"| Work | Band | Floor | tilehone | {' | '.join(PEERS.values())} | Speed-up | Worst row |")
     print("|---|---|--:|--:|--:|--:|--:|--:|--:|")
@@ -74,15 +92,24 @@ def print_card(card: str) -> None:
     print()
 
 
+def print_untuned() -> None:
+    """A band's speed-up and, in brackets, its worst row's, on each card."""
+    print("| Work | Card | Few | Middle | Many |\n|---|---|--:|--:|--:|")
+    by_card = {card: grouped(rows_of(card, UNTUNED), "work") for card in CARDS}
+    for key in by_card[CARDS[0]]:
+        for card, works in by_card.items():
+            bands = [[row.speedup for row in group] for group in grouped(works[key], "band").values()]
+            cells = " | ".join(f"{geometric_mean(band):.2f}x ({min(band):.2f})" for band in bands)
+            print(f"| {key[0]} | {card.upper()} | {cells} |")
+
+
 def plot(path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tilehone"})
     figure, panels = pyplot.subplots(1, 2, figsize=(11, 4), sharey=True, layout="constrained")
     for card, panel in zip(CARDS, panels, strict=True):
-        for (work,), rows in grouped(rows_of(card), "work").items():
-            if work in list(GEMM_PARTS.values())[1:]:
-                continue
+        for (work,), rows in grouped(rows_of(card, ["gemm", "moe"]), "work").items():
             by_size = sorted(grouped(rows, "size").items())
             speedups = [geometric_mean(row.speedup for row in group) for _, group in by_size]
             style = {"color": "black", "linewidth": 2.5} if work == "GEMM" else {"linewidth": 1.3}
@@ -102,5 +129,6 @@ if __name__ == "__main__":
     arguments = flags.parse_args()
     for name in CARDS:
         print_card(name)
+    print_untuned()
     if arguments.plot:
         plot(arguments.plot)

@@ -105,6 +105,19 @@ fn experts_take_from_one_row_to_three_hundred() {
 }
 
 #[test]
+fn the_tallest_tiles_are_right_alone_and_in_pairs() {
+    // Odd and even counts of tiles, every width, and on a GPU more items than its SMs take in two rounds.
+    let rows = [1, 40, 64, 65, 90, 105, 128, 129, 200, 256, 257, 300, 385, 520].repeat(if on_cpu() { 1 } else { 5 });
+    let ids: Vec<i32> = (0..).zip(&rows).flat_map(|(expert, &rows)| std::iter::repeat_n(expert, rows)).collect();
+    let case = |(scheme, hidden, inter)| {
+        let problem = problem(scheme, ids.len(), [hidden, inter, rows.len(), 1]);
+        Moe::random(problem).routed("tall", |token, _| ids[token * 7919 % ids.len()])
+    };
+    let cases = [(FP8, 512, 512), (FP8, 128, 512), (A8W8, 1024, 256), (A8W4, 384, 256), (A16W4, 256, 128)];
+    check_chosen(cases.map(case), |problem| spread(&problem.with_tokens(1 << 16), 1));
+}
+
+#[test]
 fn lopsided_routing_is_right() {
     let strays = [0, -1, 4, 3, i32::MAX, i32::MIN, 1024, 1, 65_536 + 2];
     let cases = [(FP8, 2), (FP8, 150), (A8W4, 33)].into_iter().flat_map(|(scheme, token)| {

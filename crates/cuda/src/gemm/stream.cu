@@ -2,7 +2,7 @@
 // 56 rows of padding. About one CTA per SM streams its own rows through a ring; blockIdx.y picks TOKENS tokens.
 //
 // Macros   TOKENS; MATH_WGS, one per 64 rows; BLOCKS of 128 K per stage; SHUFFLED. M, N and K are not compiled in.
-//          QUANTIZERS, warps that take 16-bit x and quantise it, in every CTA. Few tokens so save a launch.
+//          QUANTIZERS, warps that take 16-bit x and quantise it, in every CTA, which saves few tokens a launch.
 // Warps    4 * MATH_WGS warps multiply and promote. One more loads w and its scales. The rest load or quantise x.
 // Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per warp.
 //          gathered[i]: other ranks -> the warp that owns those 16 rows, counts bytes.

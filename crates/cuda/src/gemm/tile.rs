@@ -161,21 +161,24 @@ impl Shape {
         let [tall, wide] = self.cluster_tiles(problem.m, problem.n);
         let (ctas, resident) = (tall * wide * self.cluster_size(), chip.resident(self.cluster_size()));
         let (mmas, width) = ((self.math_wgs * self.passes) as f64, self.mma_n as f64);
-        let loaded_rows = (self.tile_m() / self.cluster[1] + self.tile_n() / self.cluster[0]) as f64;
-        let steps = self.steps(problem.k_blocks()) as f64;
+        let filled = problem.m as f64 / (tall * self.tile_m() * self.cluster[0]) as f64;
+        let loaded_rows = filled * (self.tile_m() / self.cluster[1]) as f64 + (self.tile_n() / self.cluster[0]) as f64;
+        let (steps, waves) = (self.steps(problem.k_blocks()) as f64, ctas.div_ceil(resident) as f64);
+        let (area, split) = ((self.tile_m() * self.tile_n()) as f64, self.split as f64);
         // An MMA takes two clocks a column, unless reading its operands from shared memory takes longer.
-        let drain_clocks = (if self.math_wgs == 1 { 150.0 } else { 195.0 }) / self.k_unroll as f64;
-        let math_clocks = mmas * (2.0 * width).max(96.0 + width) + drain_clocks;
-        let load_clocks = 0.93 * loaded_rows * ctas.min(resident) as f64 / resident as f64;
-        let block_clocks = (math_clocks.powi(3) + load_clocks.powi(3)).cbrt();
-        let tile_clocks = steps * block_clocks + 0.031 * (self.tile_m() * self.tile_n()) as f64;
-        let busy = 1.27 * ctas.div_ceil(resident) as f64 * tile_clocks / CLOCKS_PER_US;
+        let drain_clocks = (if self.math_wgs == 1 { 200.0 } else { 80.0 }) / self.k_unroll as f64;
+        let math_clocks = mmas * (2.0 * width).max(81.0 + width) + drain_clocks;
+        let load_clocks = 1.45 * loaded_rows * ctas.min(chip.sms) as f64 / chip.sms as f64;
+        let tile_clocks = steps * (math_clocks.powi(3) + load_clocks.powi(3)).cbrt() + 0.04 * area;
+        // A split passes its sums between SMs, and starts new CTAs for each wave.
+        let adding = if self.split > 1 { waves * (1.23e-4 * area * (split - 1.0) / split + 1.4) - 1.13 } else { 0.0 };
+        let busy = 1.17 * waves * tile_clocks / CLOCKS_PER_US + adding;
         // The clock falls as the card fills, so work costs time even on an SM that others wait for.
-        let heat =
-            0.775 * ctas as f64 * steps * (2.0 * mmas * width + 0.1 * loaded_rows) / (chip.sms as f64 * CLOCKS_PER_US);
+        let block_heat = 2.0 * mmas * width * (0.71 + 0.29 * filled) + 0.1 * loaded_rows;
+        let heat = 0.92 * ctas as f64 * steps * block_heat / (chip.sms as f64 * CLOCKS_PER_US);
         let memory =
-            1.12 * ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64 / chip.bytes_per_us;
-        let start = 1.0 + 0.48 * blocked_share(chip, ctas) + if self.cluster_size() > 1 { 0.44 } else { 0.0 };
+            0.91 * ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64 / chip.bytes_per_us;
+        let start = 1.31 + 0.3 * blocked_share(chip, ctas) + if self.cluster == [1, 1] { 0.0 } else { 0.34 };
         start + overlapped(overlapped(busy, heat), memory)
     }
 }

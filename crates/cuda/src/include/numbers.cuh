@@ -78,6 +78,16 @@ INLINE u32 e4m3_codes(const float (&v)[4]) {
 #endif
 }
 
+// Four e4m3 codes times a power of two up to 1, given twice as an f16 pair, and rounded anew. From sm_89 on.
+INLINE u32 lower_e4m3(u32 codes, u32 factors) {
+  asm("{.reg .b16 l, h; .reg .b32 a, b; mov.b32 {l, h}, %0; cvt.rn.f16x2.e4m3x2 a, l; cvt.rn.f16x2.e4m3x2 b, h;"
+      "mul.rn.f16x2 a, a, %1; mul.rn.f16x2 b, b, %1; cvt.rn.satfinite.e4m3x2.f16x2 l, a;"
+      "cvt.rn.satfinite.e4m3x2.f16x2 h, b; mov.b32 %0, {l, h};}"
+      : "+r"(codes)
+      : "r"(factors));
+  return codes;
+}
+
 // Bytes 2 * half and 2 * half + 1 of `codes` as a 16-bit pair, exactly: the bits move into place, where they are worth
 // a power of two too little. A NaN code becomes 480.
 INLINE u32 widen_e4m3(int type, u32 codes, int half) {

@@ -73,6 +73,11 @@ INLINE void send(u32 to, const float* v, u32 barrier) {
       "f"(v[0]), "f"(v[1]), "f"(v[2]), "f"(v[3]), "r"(barrier)
       : "memory");
 }
+INLINE void send(u32 to, u32 word, u32 barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(to), "r"(word),
+               "r"(barrier)
+               : "memory");
+}
 
 // The neutral policy is evict_unchanged. evict_normal on lines that every CTA reads costs up to half again.
 INLINE u64 l2_policy(bool evict_first) {
@@ -118,6 +123,14 @@ INLINE void load_run(u32 to, const void* from, u32 bytes, u32 full, u64 policy) 
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
           "r"(to),
       "l"(from), "r"(bytes), "r"(full), "l"(policy)
+      : "memory");
+}
+// The run lands in both CTAs of a cluster of two.
+INLINE void load_run_in_pair(u32 to, const void* from, u32 bytes, u32 full, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4, %5;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(full), "h"(u16(3)), "l"(policy)
       : "memory");
 }
 

@@ -32,6 +32,10 @@ INLINE u32 warp_id() { return uniform(threadIdx.x / 32); }
 // The same cure for a value that differs between lanes.
 INLINE u32 held(u32 value) { return __shfl_xor_sync(ALL_LANES, value, 0); }
 
+// A point that ptxas moves no work across. The event only counts if a profiler asks for it.
+// After a row of loads, it keeps them all in flight: ptxas would rather save registers, and wait for each in turn.
+INLINE void scheduling_fence() { asm volatile("pmevent 0;" ::: "memory"); }
+
 // Programmatic dependent launch. Every kernel waits before it ends, so waiting for one grid waits for all before it.
 INLINE void wait_for_previous_grid() {
 #if __CUDA_ARCH__ >= 900

@@ -5,14 +5,13 @@
 
 using Values = float[4][4];  // [group][i]
 
-// Magnitudes are compared as integers, so a NaN wins and spoils the scale rather than vanishing.
-INLINE u32 largest_of(const float (&v)[4]) {
-  u32 largest = 0;
-  UNROLLED_FOR (int i = 0; i < 4; i++) largest = max(largest, __float_as_uint(v[i]) & 0x7fffffff);
-  return largest;
+// A NaN is the largest magnitude, here and where their bits are compared, and spoils the scale rather than vanishing.
+INLINE float magnitude_of(const float (&v)[4]) {
+  return max_or_nan(max_or_nan(fabsf(v[0]), fabsf(v[1])), max_or_nan(fabsf(v[2]), fabsf(v[3])));
 }
+INLINE u32 largest_of(const float (&v)[4]) { return __float_as_uint(magnitude_of(v)); }
 INLINE u32 largest_of(const Values& v) {
-  return max(max(largest_of(v[0]), largest_of(v[1])), max(largest_of(v[2]), largest_of(v[3])));
+  return largest_of({magnitude_of(v[0]), magnitude_of(v[1]), magnitude_of(v[2]), magnitude_of(v[3])});
 }
 INLINE u32 largest_in_eight_lanes(u32 largest) {
   UNROLLED_FOR (int step = 1; step < 8; step *= 2) largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, step));
@@ -27,23 +26,28 @@ INLINE float fp8_scale(u32 largest) {
 // IEEE division with the reciprocal shared: one Newton step on it, then one on each quotient.
 // A tiny scale is lifted first, or its reciprocal would overflow and the remainders underflow.
 INLINE void divide(Values& v, float scale) {
-  const float lift = scale < 0x1p-60f ? 0x1p64f : 1.f, divisor = scale * lift;
+  if (__builtin_expect(__any_sync(ALL_LANES, scale < 0x1p-60f), 0)) {
+    const float lift = scale < 0x1p-60f ? 0x1p64f : 1.f;
+    scale *= lift;
+    UNROLLED_FOR (int i = 0; i < 16; i++) v[i / 4][i % 4] *= lift;
+  }
   float reciprocal;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(divisor));
-  reciprocal = fmaf(reciprocal, fmaf(-divisor, reciprocal, 1.f), reciprocal);
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(scale));
+  reciprocal = fmaf(reciprocal, fmaf(-scale, reciprocal, 1.f), reciprocal);
   UNROLLED_FOR (int i = 0; i < 16; i++) {
     float& value = v[i / 4][i % 4];
-    const float lifted = __fmul_rn(value, lift), quotient = __fmul_rn(lifted, reciprocal);
-    value = copysignf(fmaf(fmaf(-divisor, quotient, lifted), reciprocal, quotient), value);
+    const float quotient = __fmul_rn(value, reciprocal);
+    value = fmaf(-fmaf(scale, quotient, -value), reciprocal, quotient);  // in this order of signs, -0 stays so
   }
 }
 
 // The E8M0 byte of largest / top rounded up to a power of two, where top is 6 = 1.5 * 2^2 or 448 = 1.75 * 2^8.
 template <bool FP4>
 INLINE u32 mx_scale(u32 largest) {
-  if (largest >= 0x7f800000) return 255;
-  if (largest <= (FP4 ? 3 : 224)) return 0;  // the quotient is 0 in f32
-  return max(1, int((largest + (FP4 ? 0x3fffff : 0x1fffff)) >> 23) - (FP4 ? 2 : 8));
+  // With no branch, the groups' shuffles overlap. Up to the least value the quotient is 0 in f32.
+  const int byte =
+      max(int(largest > (FP4 ? 3 : 224)), int((largest + (FP4 ? 0x3fffff : 0x1fffff)) >> 23) - (FP4 ? 2 : 8));
+  return max(byte, int(largest >= 0x7f800000) * 255);
 }
 
 // Divides each group by its MX scale, and gives the scales.
@@ -64,9 +68,9 @@ INLINE void load_values(Values& v, const void* from, u64 at, int count, bool ali
     float4 four = {};
     if (aligned && first < count) {
       if (TYPE == F32) {
-        four = static_cast<const float4*>(from)[(at + first) / 4];
+        four = (static_cast<const float4*>(from) + at / 4 + threadIdx.x % 8)[8 * group];
       } else {
-        const uint2 pairs = static_cast<const uint2*>(from)[(at + first) / 4];
+        const uint2 pairs = (static_cast<const uint2*>(from) + at / 4 + threadIdx.x % 8)[8 * group];
         const float2 low = unpack_pair(TYPE, pairs.x), high = unpack_pair(TYPE, pairs.y);
         four = make_float4(low.x, low.y, high.x, high.y);
       }

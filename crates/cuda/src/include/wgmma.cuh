@@ -25,8 +25,6 @@ template <int COUNT>
 INLINE void pin(float* d) {
   UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
-// A point that ptxas moves no work across. The event only counts if a profiler asks for it.
-INLINE void scheduling_fence() { asm volatile("pmevent 0;" ::: "memory"); }
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // `pending` must be a constant once the caller's loops are unrolled.

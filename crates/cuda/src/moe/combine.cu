@@ -1,5 +1,5 @@
 // A MoE's last launch: each token's rows, weighted and summed in f32 in the order of its slots, and rounded once.
-// A warp takes one token's share of one plane.
+// A warp takes one token's share of `planes_each` planes.
 //
 // Macros   DTYPE; TOPK.
 // PDL      The routing is read before the wait: this grid is admitted only after the sort has ended.
@@ -16,36 +16,66 @@ struct Args {
   u32 plane_rows;
   u32 out_chunks;  // of 16 bytes, per row
   u32 out_pitch;   // in chunks; a launch may write only a slice of the columns
+  u32 planes_each, padding;
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
-extern "C" __global__ void __launch_bounds__(128) kernel(const __grid_constant__ Args args) {
+constexpr u32 NO_ROW = ~0u;
+constexpr int HELD = (TOPK + 31) / 32, IN_FLIGHT = 12;
+// Enough registers for the loads in flight, and few enough to wait beside the second GEMM.
+constexpr int CTAS_PER_SM = TOPK <= 9 ? 6 : TOPK <= IN_FLIGHT ? 5 : 1;
+
+// Sixteen bytes that nothing reads again, or zeros.
+INLINE uint4 load_once_if(bool live, const u8* from) {
+  uint4 chunk = {};
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(chunk.x), "+r"(chunk.y), "+r"(chunk.z), "+r"(chunk.w)
+               : "l"(from), "r"(int(live))
+               : "memory");
+  return chunk;
+}
+
+extern "C" __global__ void __launch_bounds__(128, CTAS_PER_SM) kernel(const __grid_constant__ Args args) {
   admit_next_grid();
-  const u32 run = blockIdx.x * 4 + threadIdx.x / 32, plane = run / args.token_count, token = run % args.token_count;
-  const u32 chunk = plane * 32 + lane_id();
-  const u8* results = args.results + u64(plane * args.plane_rows) * RESULT_BYTES;
-  int rows[TOPK];
+  const u32 run = blockIdx.x * 4 + threadIdx.x / 32, group = run / args.token_count, token = run % args.token_count;
+  const u32 lane = lane_id();
+  u32 held_rows[HELD], held_weights[HELD];
+  UNROLLED_FOR (int j = 0; j < HELD; j++) {
+    const u32 slot = token * TOPK + min(32 * j + lane, TOPK - 1);
+    held_rows[j] = load_fresh(args.row_of_slot + slot);
+    held_weights[j] = args.weights ? load_fresh(args.weights + slot) : __float_as_uint(1.f);
+  }
+  const u32 first = group * args.planes_each;
+  const u8* results = args.results + u64(first * args.plane_rows) * RESULT_BYTES;
+  u32 offsets[TOPK];
   float weights[TOPK];
   UNROLLED_FOR (int i = 0; i < TOPK; i++) {
-    rows[i] = load_fresh(args.row_of_slot + token * TOPK + i);
-    weights[i] = args.weights ? __uint_as_float(load_fresh(args.weights + token * TOPK + i)) : 1.f;
+    const int row = __shfl_sync(ALL_LANES, held_rows[i / 32], i);
+    const u32 weight = __shfl_sync(ALL_LANES, held_weights[i / 32], i);
+    offsets[i] = row < 0 ? NO_ROW : result_at(row, lane * 16), weights[i] = row < 0 ? 0 : __uint_as_float(weight);
+    asm volatile("" : "+r"(offsets[i]), "+f"(weights[i]));
   }
+  const u32 end = min((first + args.planes_each) * 32, args.out_chunks);
+  uint4* out = args.out + u64(token) * args.out_pitch;
+  scheduling_fence();
   wait_for_previous_grid();
-  if (chunk >= args.out_chunks) return;
 
-  uint4 chunks[TOPK];
-  UNROLLED_FOR (int i = 0; i < TOPK; i++)
-    chunks[i] =
-        rows[i] < 0 ? uint4{} : __ldcs(reinterpret_cast<const uint4*>(results + result_at(rows[i], lane_id() * 16)));
-  float2 sums[4] = {};
-  UNROLLED_FOR (int i = 0; i < TOPK; i++) {
-    const u32 pairs[4] = {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w};
-    const float weight = rows[i] < 0 ? 0 : weights[i];
-    UNROLLED_FOR (int j = 0; j < 4; j++) {
-      const float2 pair = unpack_pair(DTYPE, pairs[j]);
-      sums[j].x = fmaf(weight, pair.x, sums[j].x), sums[j].y = fmaf(weight, pair.y, sums[j].y);
+  ROLLED_FOR (u32 chunk = first * 32 + lane; chunk < end; chunk += 32, results += args.plane_rows * RESULT_BYTES) {
+    uint4 chunks[TOPK];
+    float2 sums[4] = {};
+    UNROLLED_FOR (int i = 0; i < TOPK; i++) {
+      if (i % IN_FLIGHT == 0) {
+        UNROLLED_FOR (int j = i; j < min(i + IN_FLIGHT, TOPK); j++)
+          chunks[j] = load_once_if(offsets[j] != NO_ROW, results + offsets[j]);
+        scheduling_fence();
+      }
+      const u32 pairs[4] = {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w};
+      UNROLLED_FOR (int j = 0; j < 4; j++) {
+        const float2 pair = unpack_pair(DTYPE, pairs[j]);
+        sums[j].x = fmaf(weights[i], pair.x, sums[j].x), sums[j].y = fmaf(weights[i], pair.y, sums[j].y);
+      }
     }
+    auto rounded = [&](int j) { return pack_pair(DTYPE, sums[j].x, sums[j].y); };
+    out[chunk] = make_uint4(rounded(0), rounded(1), rounded(2), rounded(3));
   }
-  auto rounded = [&](int j) { return pack_pair(DTYPE, sums[j].x, sums[j].y); };
-  args.out[u64(token) * args.out_pitch + chunk] = make_uint4(rounded(0), rounded(1), rounded(2), rounded(3));
 }

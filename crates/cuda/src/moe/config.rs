@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use tilehone_core::{
-    Activation, ActivationFormat, Entry, Error, Kernel, Libtype, MoeProblem, Result, Role, WeightFormat,
+    Activation, ActivationFormat, BLOCK, Entry, Error, Kernel, Libtype, MoeProblem, Result, Role, WeightFormat,
 };
 
 use super::plan::{CombineArgs, GemmArgs, LevelArgs, PrepareArgs};
@@ -87,7 +87,7 @@ impl Config {
             Form::Swapped | Form::Upright => (scales + 16, 0),
         };
         let stage = scheme.panels.bytes() + self.tokens * scheme.block_bytes() + stage_scales + 24;
-        let slot = 48 + row_scales + 8 + if scheme.panels.format == WeightFormat::Fp8 { 0 } else { 1024 };
+        let slot = 48 + row_scales + 20 + if scheme.panels.format == WeightFormat::Fp8 { 0 } else { 1024 };
         stages * stage + (stages + 2) * slot + finish + self.staging_bytes(scheme)
     }
 
@@ -97,9 +97,17 @@ impl Config {
         (1..=MOST_STAGES).take_while(|&stages| self.shared_bytes(scheme, stages) <= limit).count()
     }
 
-    pub fn geometry(&self, chip: Chip, scheme: Scheme) -> Geometry {
+    /// CTAs per cluster. Two upright tiles of an expert share their weights; decoded ones gain nothing by it.
+    pub fn ranks(&self, problem: &MoeProblem, scheme: Scheme) -> usize {
+        let row_tiles =
+            if self.stage == 1 { problem.inter_dim.div_ceil(BLOCK) } else { problem.model_dim.div_ceil(Panels::ROWS) };
+        if self.form(scheme) == Form::Upright && row_tiles.is_multiple_of(2) { 2 } else { 1 }
+    }
+
+    pub fn geometry(&self, chip: Chip, problem: &MoeProblem, scheme: Scheme) -> Geometry {
+        let (cluster, threads) = (self.ranks(problem, scheme), if self.libtype == Libtype::Mma { 256 } else { 384 });
         let shared_bytes = self.shared_bytes(scheme, self.stages(scheme));
-        Geometry { shared_bytes, ..Geometry::new(chip.sms, if self.libtype == Libtype::Mma { 256 } else { 384 }) }
+        Geometry { shared_bytes, cluster, ..Geometry::new(chip.resident(cluster), threads) }
     }
 
     fn source(&self, problem: &MoeProblem, folded: bool) -> Source {
@@ -118,6 +126,7 @@ impl Config {
             .define_tokens(scheme.panels.define(source))
             .define("STAGE", self.stage)
             .define("TOKENS", self.tokens)
+            .define("RANKS", self.ranks(&problem, scheme))
             .define("STAGES", self.stages(scheme))
             .define("STAGING_BYTES", self.staging_bytes(scheme))
             .define("ROW_SCALES", self.form(scheme) == Form::Levelled)

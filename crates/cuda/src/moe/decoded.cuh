@@ -2,7 +2,7 @@
 // and ends a turn with the next block's first steps decoded. An item's last turn decodes its own block again instead:
 // a branch between the MMAs would serialise them.
 //
-// Every other instruction takes most of a clock from the MMAs, however they overlap, so these loops count them.
+// Any other instruction takes most of a clock from the MMAs, however they overlap, so these loops count them.
 #pragma once
 #include "seat.cuh"
 

@@ -17,7 +17,10 @@ constexpr u32 FINISH_BYTES = STAGE == 1 ? 2 * EXCHANGE_BYTES + 16 : 0;
 INLINE float activate(const Args& args, float gate, float up) {
   gate = min_or_nan(gate, args.limit), up = max_or_nan(min_or_nan(up, args.limit), -args.limit);
   if (GELU) return 0.5f * gate * (1 + erff(gate * 0.70710678f)) * up;
-  return __fdividef(gate, 1 + __expf(-args.alpha * gate)) * (up + args.up_offset);
+  // Flushing subnormals changes only sigmoids below 2^-126, and halves the instructions.
+  float sigmoid = -1.44269504f * args.alpha * gate;
+  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3f800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  return gate * sigmoid * (up + args.up_offset);
 }
 
 // Leaves this CTA's part in memory. The last to arrive adds all parts in their order, and gets true.
@@ -62,11 +65,16 @@ INLINE bool add_parts(const Args& args, const Item& item, Totals& total, u32 row
   return true;
 }
 
+INLINE float4 affine(float4 sums, float4 factor, float4 bias) {
+  return {fmaf(sums.x, factor.x, bias.x), fmaf(sums.y, factor.y, bias.y), fmaf(sums.z, factor.z, bias.z),
+          fmaf(sums.w, factor.w, bias.w)};
+}
+INLINE float4 times(float4 sums, float weight) {
+  return DOWEIGHT ? make_float4(sums.x * weight, sums.y * weight, sums.z * weight, sums.w * weight) : sums;
+}
 // The intermediate of two neighbouring columns, in the operator's type, from {gate, gate, up, up}.
-INLINE u32 activate_pair(const Args& args, float4 sums, float weight, float4 factor, float4 bias) {
-  const float low = activate(args, fmaf(sums.x * weight, factor.x, bias.x), fmaf(sums.z * weight, factor.z, bias.z));
-  const float high = activate(args, fmaf(sums.y * weight, factor.y, bias.y), fmaf(sums.w * weight, factor.w, bias.w));
-  return pack_pair(DTYPE, low, high);
+INLINE u32 activate_pair(const Args& args, float4 z) {
+  return pack_pair(DTYPE, activate(args, z.x, z.z), activate(args, z.y, z.w));
 }
 INLINE float routing_weight(const Args& args, const Item& item, u32 token) {
   return DOWEIGHT ? args.weight_of_row[item.tile.first_row + min(token, item.tile.rows - 1)] : 1.f;
@@ -83,10 +91,6 @@ INLINE void requantize(const Args& args, const Item& item, u32 token, u32 from) 
 // Four neighbouring results of the second GEMM, in the operator's type.
 INLINE uint2 round_results(float4 sums) {
   return make_uint2(pack_pair(DTYPE, sums.x, sums.y), pack_pair(DTYPE, sums.z, sums.w));
-}
-INLINE uint2 round_results(float4 sums, float4 factor, float4 bias) {
-  return round_results({fmaf(sums.x, factor.x, bias.x), fmaf(sums.y, factor.y, bias.y), fmaf(sums.z, factor.z, bias.z),
-                        fmaf(sums.w, factor.w, bias.w)});
 }
 INLINE u8* results_plane(const Args& args, const Item& item) {
   return args.out + u64(item.row_tile * args.plane_rows) * RESULT_BYTES;
@@ -115,8 +119,8 @@ class Finisher {
     u32 pairs[ACC / 2] = {};
     UNROLLED_FOR (int c = 0; c < ACC / 2; c++) {
       if (c % 4 == 0 && 4 * c >= rows) break;
-      pairs[c] =
-          activate_pair(args, four_rows(total, c), routing_weight(args, item, c / 2 * 8 + 2 * q + c % 2), factor, bias);
+      const float weight = routing_weight(args, item, c / 2 * 8 + 2 * q + c % 2);
+      pairs[c] = activate_pair(args, affine(times(four_rows(total, c), weight), factor, bias));
     }
     ROLLED_FOR (u32 first = 0; first < rows; first += ROUND) {
       const u32 exchange = AT + buffer * EXCHANGE_BYTES;
@@ -140,7 +144,7 @@ class Finisher {
       const int token = c / 2 * 8 + c % 2;
       if (token % 16 == 0 && token >= rows) break;
       store_if(int(rows - first) > token, to[c % 2] + c / 2 * 8 * RESULT_BYTES,
-               round_results(four_rows(total, c), factor, bias));
+               round_results(affine(four_rows(total, c), factor, bias)));
     }
   }
 

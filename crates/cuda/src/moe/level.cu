@@ -13,15 +13,6 @@ struct Args {
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
-INLINE u32 lower(u32 codes, u32 factors) {
-  asm("{.reg .b16 l, h; .reg .b32 a, b; mov.b32 {l, h}, %0; cvt.rn.f16x2.e4m3x2 a, l; cvt.rn.f16x2.e4m3x2 b, h;"
-      "mul.rn.f16x2 a, a, %1; mul.rn.f16x2 b, b, %1; cvt.rn.satfinite.e4m3x2.f16x2 l, a;"
-      "cvt.rn.satfinite.e4m3x2.f16x2 h, b; mov.b32 %0, {l, h};}"
-      : "+r"(codes)
-      : "r"(factors));
-  return codes;
-}
-
 extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__ Args args) {
   admit_next_grid();
   const u32 row = blockIdx.x * 8 + threadIdx.x / 32, lane = lane_id();
@@ -35,17 +26,17 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   for (u32 first = lane; first < 8 * args.blocks; first += 128) {
     float ratios[4];
     uint4 chunks[4] = {};
-    UNROLLED_FOR (u32 i = 0; i < 4; i++) {
-      const u32 chunk = first + 32 * i;
-      ratios[i] = chunk < 8 * args.blocks ? scales[chunk / 8] / top : 1.f;
-      if (ratios[i] < 1) chunks[i] = codes[chunk / 8 * args.block_pitch];
-    }
+    UNROLLED_FOR (u32 i = 0; i < 4; i++) ratios[i] = first / 8 + 4 * i < args.blocks ? scales[first / 8 + 4 * i] : top;
+    UNROLLED_FOR (u32 i = 0; i < 4; i++)
+      if (ratios[i] < top) chunks[i] = codes[(first / 8 + 4 * i) * args.block_pitch];
+    scheduling_fence();
+    UNROLLED_FOR (u32 i = 0; i < 4; i++) ratios[i] /= top;
     UNROLLED_FOR (u32 i = 0; i < 4; i++) {
       const u32 factors = pack_pair(F16, ratios[i], ratios[i]);
       const uint4 c = chunks[i];
       if (ratios[i] < 1)
-        codes[(first / 8 + 4 * i) * args.block_pitch] =
-            make_uint4(lower(c.x, factors), lower(c.y, factors), lower(c.z, factors), lower(c.w, factors));
+        codes[(first / 8 + 4 * i) * args.block_pitch] = make_uint4(lower_e4m3(c.x, factors), lower_e4m3(c.y, factors),
+                                                                   lower_e4m3(c.z, factors), lower_e4m3(c.w, factors));
     }
   }
   __syncwarp();

@@ -9,6 +9,7 @@ use super::pack::{self, Matrix};
 use super::scheme::Panels;
 use super::workspace::Workspace;
 use super::{Pair, Scheme};
+use crate::chip::Arch;
 use crate::runtime::{Context, Function, Geometry, aligned};
 
 /// Slots that one CTA of the sort places, unless that would take more than `MOST_SORTERS`.
@@ -104,6 +105,8 @@ pub struct CombineArgs {
     plane_rows: u32,
     out_chunks: u32,
     out_pitch: u32,
+    planes_each: u32,
+    padding: u32,
 }
 
 /// The addresses of one chunk's operands.
@@ -146,7 +149,7 @@ impl Plan {
             granule: first.granule(scheme),
             workspace: Workspace::new(context.chip, &spec.problem, scheme, first.tokens),
             matrices: pack::arrange(&spec.layout).0,
-            geometries: pair.0.map(|config| config.geometry(context.chip, scheme)),
+            geometries: pair.0.map(|config| config.geometry(context.chip, &spec.problem, scheme)),
             prepare: kernels[0].beside_big_kernels()?,
             level: kernels.get(4).map(|level| level.beside_big_kernels()).transpose()?,
             gemms: [kernels[1], kernels[2]],
@@ -166,14 +169,18 @@ impl Plan {
         };
         let gate_up = &self.matrices[0];
         let panel_bytes = gate_up.tile_bytes[0] / blocks;
-        let fetches = FETCHED_BYTES / panel_bytes;
+        let expert_panels = gate_up.row_tiles * blocks;
+        // With tall tiles, what was fetched would leave L2 before its turn.
+        let fetched_bytes =
+            if self.tile_rows <= 64 && self.context.chip.arch == Arch::HOPPER { FETCHED_BYTES } else { 0 };
+        let fetches = (fetched_bytes / panel_bytes).min(chunk.tokens * problem.topk * expert_panels);
         let fetchers = fetches.div_ceil(8).min(self.context.chip.sms);
         let args = PrepareArgs {
             panels: chunk.weights + gate_up.panels,
             fetchers: fetchers as u32,
             fetches: fetches as u32,
             panel_bytes: panel_bytes as u32,
-            expert_panels: (gate_up.row_tiles * blocks) as u32,
+            expert_panels: expert_panels as u32,
             x: chunk.x,
             ids: chunk.topk_ids,
             filter: chunk.filter,
@@ -237,6 +244,8 @@ impl Plan {
     fn combine(&self, chunk: &Chunk, tiles: &Range<usize>) -> (CombineArgs, Geometry) {
         let (problem, at) = (&self.spec.problem, &self.workspace);
         let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
+        // With CTAs enough to spare, a warp reads its routing once for several planes.
+        let planes_each = if chunk.tokens >= 8192 { 4 } else { 1 };
         let args = CombineArgs {
             results: chunk.workspace + at.results,
             row_of_slot: chunk.workspace + at.row_of_slot,
@@ -246,8 +255,10 @@ impl Plan {
             plane_rows: (chunk.tokens * problem.topk) as u32,
             out_chunks: (columns.len() / 8) as u32,
             out_pitch: (problem.model_dim / 8) as u32,
+            planes_each: planes_each as u32,
+            padding: 0,
         };
-        (args, Geometry::new((chunk.tokens * tiles.len()).div_ceil(4), 128))
+        (args, Geometry::new((chunk.tokens * tiles.len().div_ceil(planes_each)).div_ceil(4), 128))
     }
 
     /// # Safety

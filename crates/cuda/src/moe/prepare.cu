@@ -82,8 +82,12 @@ INLINE void lay_out(const Args& args, u32* counts) {
       // Even tiles: none is left with a few rows that cost a whole pass over the weights.
       const u32 size =
           min(args.tile_rows, ((rows + tiles - 1) / tiles + args.granule - 1) / args.granule * args.granule);
-      for (u32 i = 0; i < tiles; i++)
-        args.tiles[tile + i] = {expert, row + i * size, min(size, rows - i * size), tiles == 1};
+      auto rows_in = [&](u32 i) { return min(size, rows - i * size); };
+      for (u32 i = 0; i < tiles; i++) {
+        const u32 kin = (i ^ 1) < tiles ? Tile::kin_of(tiles, Tile::FIRST + i % 2, rows_in(i ^ 1))
+                                        : Tile::kin_of(tiles, Tile::ALONE, 0);
+        args.tiles[tile + i] = {expert, row + i * size, rows_in(i), kin};
+      }
     }
     tile += tiles;
     UNROLLED_FOR (u32 part = 0; part < WARPS + 2; part++) {
@@ -106,11 +110,11 @@ INLINE void sort(const Args& args) {
 
   auto id_of = [&](u32 slot, u32 end) -> u32 { return slot < end ? args.ids[slot] : NO_EXPERT; };
   auto expert_of = [&](u32 id) { return local_expert(args, local, id); };
-  auto count = [&](u32 part, u32 from, u32 end, u32 stride) {
-    for (; from < end; from += 8 * stride) {
-      u32 ids[8];
-      UNROLLED_FOR (int i = 0; i < 8; i++) ids[i] = id_of(from + i * stride, end);
-      UNROLLED_FOR (int i = 0; i < 8; i++)
+  auto count = [&]<int IN_FLIGHT>(u32 part, u32 from, u32 end, u32 stride) {
+    ROLLED_FOR (; from < end; from += IN_FLIGHT * stride) {
+      u32 ids[IN_FLIGHT];
+      UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++) ids[i] = id_of(from + i * stride, end);
+      UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++)
         if (expert_of(ids[i]) < experts) atomicAdd(counts + part * experts + expert_of(ids[i]), 1);
     }
   };
@@ -119,9 +123,9 @@ INLINE void sort(const Args& args) {
     for (u32 i = threadIdx.x; i < args.counter_count; i += THREADS) args.counters[i] = 0;
   if (args.filter_kind != NO_FILTER) read_filter(args, local);
   __syncthreads();
-  count(0, threadIdx.x, min(first, slots), THREADS);
-  count(1 + warp, own + lane, own_end, 32);
-  count(1 + WARPS, first + WARPS * per_warp + threadIdx.x, slots, THREADS);
+  count.operator()<32>(0, threadIdx.x, min(first, slots), THREADS);
+  count.operator()<4>(1 + warp, own + lane, own_end, 32);
+  count.operator()<32>(1 + WARPS, first + WARPS * per_warp + threadIdx.x, slots, THREADS);
   __syncthreads();
   lay_out(args, counts);
   __syncthreads();
@@ -156,7 +160,7 @@ INLINE void fetch_ahead(const Args& args, u32 fetcher) {
 #endif
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) kernel(const __grid_constant__ Args args) {
+extern "C" __global__ void __launch_bounds__(THREADS, 5) kernel(const __grid_constant__ Args args) {
   admit_next_grid();
   if (blockIdx.x < args.sorters) return sort(args);
   if (gridDim.x - blockIdx.x <= args.fetchers) return fetch_ahead(args, gridDim.x - 1 - blockIdx.x);

@@ -5,7 +5,10 @@
 // would make a partial last round are instead cut along K into equal runs, which go first, so that every SM streams
 // weights to the end however few the tokens. Tickets decide only where an item runs, and so change no bit.
 //
-// Macros   STAGE, 1 or 2; TOKENS, the most rows in a tile.
+// With RANKS = 2, a cluster takes two items at a time, in step. Two tiles of one expert take the same weights, which
+// then leave L2 once for both; a tile with no partner takes two tiles of weights. Their number must be even.
+//
+// Macros   STAGE, 1 or 2; TOKENS, the most rows in a tile; RANKS, 1 or 2.
 #pragma once
 #include "routing.cuh"
 
@@ -36,52 +39,69 @@ struct alignas(16) Item {
   u32 part_at, first_at;  // places in `partials`: this CTA's, and the first of the item's
 
   INLINE u32 slab(const Args& args) const { return tile.expert * args.expert_tiles + row_tile; }
+  INLINE bool shares_weights() const { return RANKS == 2 && tile.side() != Tile::ALONE; }
 };
 
+// Counts a cluster as one CTA, and its items as one.
 class Schedule {
   static constexpr u32 MOST_PARTS = 8;  // the last CTA to finish reads them all
   const Args& args;
-  u32 whole;                            // items that one CTA does alone
-  u32 ticket = blockIdx.x - gridDim.x;  // the next of them, less those that CTAs start with
+  const u32 cta = blockIdx.x / RANKS, ctas = gridDim.x / RANKS, rank = blockIdx.x % RANKS;
+  const u32 per_tile = args.row_tiles / RANKS;
+  u32 whole;                // items that one CTA does alone
+  u32 ticket = cta - ctas;  // the next of them, less those that CTAs start with
   bool drawing = false;
   u32 units = 0, sharers = 0;  // K blocks of the other items, and the CTAs that they are dealt to
   u32 unit = 0, unit_end = 0;
+  Tile coming;  // the second GEMM reads each tile an item ahead
 
   INLINE u32 owner(u32 of_unit) const { return ((of_unit + 1) * sharers - 1) / units; }
+  INLINE void read_ahead(u32 index) {
+    if (index < whole) coming = load_fresh(args.tiles + index / per_tile);
+  }
 
  public:
-  INLINE Schedule(const Args& args) : args(args), whole(load_fresh(args.tile_count) * args.row_tiles) {
-    if (STAGE == 2) return;
-    u32 rest = whole % gridDim.x;
+  INLINE Schedule(const Args& args) : args(args), whole(load_fresh(args.tile_count) * per_tile) {
+    if (STAGE == 2) {
+      read_ahead(cta);
+      return;
+    }
+    u32 rest = whole % ctas;
     // Too few to give every SM a share: the last full round is cut up with them.
-    if (TOKENS <= 32 && rest > 0 && rest < whole && rest * MOST_PARTS < gridDim.x) rest += gridDim.x;
-    whole -= rest, units = rest * args.blocks, sharers = min(gridDim.x, rest * min(MOST_PARTS, args.blocks));
-    if (blockIdx.x < sharers) unit = blockIdx.x * units / sharers, unit_end = (blockIdx.x + 1) * units / sharers;
+    if (TOKENS <= 32 && rest > 0 && rest < whole && rest * MOST_PARTS < ctas) rest += ctas;
+    whole -= rest, units = rest * args.blocks, sharers = min(ctas, rest * min(MOST_PARTS, args.blocks));
+    if (cta < sharers) unit = cta * units / sharers, unit_end = (cta + 1) * units / sharers;
   }
 
-  // Fixes the item after the current one. Call it once per item, as late as its latency allows.
-  // Without it, items go round robin.
-  INLINE void draw_ticket() {
-    if (STAGE == 1 && drawing) ticket = atomicAdd(args.tickets, 1);
-  }
+  // Whether the item after the current one goes by ticket. If none is given, it goes round robin.
+  INLINE bool wants_ticket() const { return STAGE == 1 && drawing; }
+  INLINE u32& next_ticket() { return ticket; }
 
   INLINE bool next(Item& item) {
-    u32 index = ticket + gridDim.x;
+    u32 index = ticket + ctas;
     if (unit < unit_end) {
       const u32 shared_item = unit / args.blocks, start = shared_item * args.blocks, first = owner(start);
       index = whole + shared_item;
       item.first_block = unit - start, item.blocks = min(unit_end, start + args.blocks) - unit;
-      // Runs and items both ascend, so their sum numbers the pieces.
+      // Runs and items both ascend, so their sum numbers the pieces. Each rank has its own places.
       item.parts = owner(start + args.blocks - 1) - first + 1;
-      item.part_at = blockIdx.x + shared_item, item.first_at = first + shared_item;
+      item.part_at = cta + shared_item + rank * 2 * ctas, item.first_at = first + shared_item + rank * 2 * ctas;
       unit += item.blocks;
     } else {
       if (index >= whole) return false;
       item.first_block = 0, item.blocks = args.blocks, item.parts = 1, item.part_at = item.first_at = 0;
-      ticket = index, drawing = whole > gridDim.x;
+      ticket = index, drawing = whole > ctas;
     }
-    item.tile = load_fresh(args.tiles + index / args.row_tiles);
-    item.row_tile = index % args.row_tiles;
+    item.tile = STAGE == 2 ? coming : load_fresh(args.tiles + index / per_tile);
+    item.row_tile = index % per_tile;
+    if (STAGE == 2) read_ahead(index + ctas);
+    if (!item.shares_weights()) {
+      item.row_tile = item.row_tile * RANKS + rank;
+    } else {
+      const u32 side = item.tile.side() - Tile::FIRST;
+      item.row_tile += side * per_tile;
+      if (side != rank) item.tile = item.tile.partner();
+    }
     return true;
   }
 };

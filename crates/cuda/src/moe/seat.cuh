@@ -6,9 +6,9 @@
 struct Seat {
   u32 warp, base = uniform(shared_base()), scales_at = held(lane_id() % 4 * 16);
   Share share{warp};
+  Releaser release;
 
   INLINE void acquire(const Ring& at) const { barrier_wait(base + FULL_AT + 8 * at.stage, at.phase); }
-  INLINE void release(const Ring& at) const { barrier_arrive_if(base + EMPTY_AT + 8 * at.stage, elect_one()); }
   INLINE u32 scales_of(const Ring& at) const { return base + SCALES_AT + at.stage * SCALE_BYTES; }
 };
 

@@ -4,6 +4,7 @@
 
 constexpr bool DECODES = WIDE || FORMAT == MXFP4;
 static_assert(DECODES == PERMUTED && !(WIDE && FORMAT == FP8) && (WIDE || !HAS_GROUP_SCALES), "no such scheme");
+static_assert(RANKS == 1, "descriptors here take no account of a cluster");
 static_assert(!ROW_SCALES || (DECODES && !WIDE), "only 4-bit weights take levelled tokens");
 
 // FP8 MMAs accumulate in fewer bits than f32, so each block is multiplied apart and then added, with its scales.

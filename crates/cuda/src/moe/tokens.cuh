@@ -27,7 +27,9 @@ struct Place {
 // Quantises one block, held as in quantize.cuh, and stores it if `live`.
 INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) {
   const u32 lane = threadIdx.x % 8;
-  float scale = 1;
+  // Folding MXFP8 after it is encoded, four codes at a time, takes a third of the instructions.
+  constexpr bool FOLDS_CODES = ACTIVATIONS == AS_MXFP8 && !WIDE;
+  float scale = 1, factors[4];
   if constexpr (ACTIVATIONS == AS_FP8) {
     scale = fp8_scale(largest_in_eight_lanes(largest_of(v)));
     divide(v, scale);
@@ -42,9 +44,10 @@ INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) 
     const u32 top = max(max(scales[0], scales[1]), max(scales[2], scales[3]));
     scale = e8m0_value(top) * power_of_two(-HEADROOM);
     UNROLLED_FOR (int group = 0; group < 4; group++) {
-      const float factor = WIDE ? e8m0_value(scales[group]) : power_of_two(HEADROOM + int(scales[group] - top));
-      UNROLLED_FOR (int i = 0; i < 4; i++)
-        v[group][i] = (FP4 ? round_to_e2m1(v[group][i]) : round_to_e4m3(v[group][i])) * factor;
+      factors[group] = WIDE ? e8m0_value(scales[group]) : power_of_two(HEADROOM + int(scales[group] - top));
+      if (!FOLDS_CODES)
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+          v[group][i] = (FP4 ? round_to_e2m1(v[group][i]) : round_to_e4m3(v[group][i])) * factors[group];
     }
   }
   if (!live) return;
@@ -55,6 +58,8 @@ INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) 
   UNROLLED_FOR (int group = 0; group < 4; group++) {
     UNROLLED_FOR (int i = 0; i < WORDS; i++)
       words[i][group] = WIDE ? pack_pair(MMA_TYPE, v[group][2 * i], v[group][2 * i + 1]) : e4m3_codes(v[group]);
+    if constexpr (FOLDS_CODES)
+      words[0][group] = lower_e4m3(words[0][group], pack_pair(F16, factors[group], factors[group]));
     if (!PERMUTED && WIDE) to.at<uint2>(64 * group + 8 * lane) = make_uint2(words[0][group], words[WORDS - 1][group]);
     if (!PERMUTED && !WIDE) to.at<u32>(32 * group + 4 * lane) = words[0][group];
   }

@@ -13,6 +13,7 @@ static_assert(TOKENS == 128 && !WIDE && !PERMUTED && !ROW_SCALES && FORMAT != MX
 // block needs is done while its own last ones do.
 struct Walker {
   u32 base, warp, scales_at;
+  Releaser release;
   Ring ring;
   float of_tokens[2];
   float2 of_weights = {1, 1};
@@ -24,13 +25,12 @@ struct Walker {
     UNROLLED_FOR (int r = 0; r < 2; r++) of_tokens[r] = *shared_address<float>(scales + scales_at + scale_at(8 * r));
     if (FORMAT == FP8) of_weights = *shared_address<float2>(scales + TOKEN_SCALE_BYTES);
   }
-  INLINE void release() const { barrier_arrive_if(base + EMPTY_AT + 8 * ring.stage, elect_one()); }
 
   // Multiplies the acquired stage and, if there is `more`, acquires the next. An item's first block sets the totals.
   template <bool OPENS>
   INLINE void multiply_block(Totals& total, bool more) {
-    const u32 tokens = base / 16 + (TOKENS_AT + ring.stage * TOKEN_BYTES) / 16 + warp / 4 * 512;
-    const u32 weights = base / 16 + (PANELS_AT + ring.stage * PANEL_BYTES) / 16;
+    const u32 tokens = descriptor_address(base) + (TOKENS_AT + ring.stage * TOKEN_BYTES) / 16 + warp / 4 * 512;
+    const u32 weights = descriptor_address(base) + (PANELS_AT + ring.stage * PANEL_BYTES) / 16;
     float scales[2][2];
     UNROLLED_FOR (int i = 0; i < 4; i++)
       scales[i / 2][i % 2] = of_tokens[i % 2] * (i / 2 ? of_weights.y : of_weights.x);
@@ -44,7 +44,7 @@ struct Walker {
       if (pass == 1) acquire(after(ring, more));
       wgmma_wait(0);
       pin<ACC>(part);
-      if (pass == 1) release();
+      if (pass == 1) release(ring);
       UNROLLED_FOR (int i = 0; i < ACC; i++) {
         const float scale = scales[STAGE == 1 ? pass : i / 32][i / 2 % 2];
         total[pass][i] = OPENS ? scale * part[i] : fmaf(scale, part[i], total[pass][i]);
@@ -62,33 +62,35 @@ struct Walker {
   INLINE void skip_item(Totals& total, u32 blocks) {
     UNROLLED_FOR (int i = 0; i < ACC; i++) total[0][i] = total[1][i] = 0;
     ROLLED_FOR (; blocks > 0; blocks--, ring.next(STAGES))
-      barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase), release();
+      barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase), release(ring);
   }
 };
 
-// Calls use(r, w, e, sums, factor, bias) for each four rows that a lane holds of each of its two tokens.
+// Calls use(r, w, e, four) for each four rows that a lane holds of each of its two tokens, with their weights, factors
+// and biases applied.
 template <bool BIASED>
-INLINE void each_four(const Args& args, const Item& item, u32 slot, const Totals& total, auto use) {
+INLINE void each_four(const Args& args, const Item& item, u32 slot, u32 warp, const Totals& total, auto use) {
+  const u32 token = 16 * warp + lane_id() / 4;
+  const float weights[2] = {routing_weight(args, item, token), routing_weight(args, item, token + 8)};
   UNROLLED_FOR (int i = 0; i < 16; i++) {
     const u32 w = i / 2, e = i % 2, index = 8 * w + threadIdx.x % 4 * 2 + e;
     const float4 factor = FORMAT == FP8 ? make_float4(1, 1, 1, 1) : shared_address<float4>(slot + FACTORS_AT)[index];
     const float4 bias = BIASED ? biases(args, item, index) : make_float4(-0.f, -0.f, -0.f, -0.f);
     UNROLLED_FOR (int r = 0; r < 2; r++) {
       const int at = 8 * w + 2 * r + e;
-      use(r, w, e, make_float4(total[0][at], total[0][at + 4], total[1][at], total[1][at + 4]), factor, bias);
+      const float4 sums = times({total[0][at], total[0][at + 4], total[1][at], total[1][at + 4]}, weights[r]);
+      use(r, w, e, FORMAT == FP8 && !BIASED ? sums : affine(sums, factor, bias));
     }
   }
 }
 
 // A warp holds whole blocks of its 16 tokens, and passes them through its own share of the exchange, 8 at a time.
 INLINE void store_intermediate(const Args& args, const Item& item, u32 slot, u32 warp, const Totals& total) {
-  const u32 lane = lane_id(), exchange = FINISH_AT + warp * 8 * EXCHANGE_PITCH, token = 16 * warp + lane / 4;
-  const float weights[2] = {routing_weight(args, item, token), routing_weight(args, item, token + 8)};
+  const u32 lane = lane_id(), exchange = FINISH_AT + warp * 8 * EXCHANGE_PITCH;
   u32 pairs[2][16];
-  auto activate = [&](int r, int w, int e, float4 sums, float4 factor, float4 bias) {
-    pairs[r][2 * w + e] = activate_pair(args, sums, weights[r], factor, bias);
-  };
-  args.bias ? each_four<true>(args, item, slot, total, activate) : each_four<false>(args, item, slot, total, activate);
+  auto activate = [&](int r, int w, int e, float4 four) { pairs[r][2 * w + e] = activate_pair(args, four); };
+  if (args.bias) each_four<true>(args, item, slot, warp, total, activate);
+  else each_four<false>(args, item, slot, warp, total, activate);
   ROLLED_FOR (u32 first = 0; first < 16; first += 8) {
     UNROLLED_FOR (int w = 0; w < 8; w++) {
       shared_at<uint2>(exchange + lane / 4 * EXCHANGE_PITCH)[4 * w + lane % 4] =
@@ -114,8 +116,8 @@ INLINE void store_results(const Args& args, const Item& item, u32 slot, u32 warp
   uint2 low[2];
   stores_wait<0>();
   __syncwarp();
-  each_four<BIASED>(args, item, slot, total, [&](int r, int w, int e, float4 sums, float4 factor, float4 bias) {
-    const uint2 four = FORMAT == FP8 && !BIASED ? round_results(sums) : round_results(sums, factor, bias);
+  each_four<BIASED>(args, item, slot, warp, total, [&](int r, int w, int e, float4 sums) {
+    const uint2 four = round_results(sums);
     if (e == 0) low[r] = four;
     else
       *shared_address<uint4>(to[w % 2] + 8 * r * RESULT_BYTES + w / 2 * 128) =

@@ -48,8 +48,11 @@ impl Workspace {
             (LIMIT / (kept_bytes + passing_bytes)).min(MOST_SLOTS / problem.topk)
         };
         // Slicing the columns comes first: each chunk of tokens reads the weights again, and has emptier tiles.
-        let slices = (1..MOST_SLICES).find(|&slices| most_tokens(row_tiles.div_ceil(slices)) >= problem.token);
-        let slice_tiles = row_tiles.div_ceil(slices.unwrap_or(MOST_SLICES));
+        // An even number of tiles is cut into even numbers, which clusters of two need.
+        let tiles_in = |slices| row_tiles.div_ceil(slices).next_multiple_of(2).min(row_tiles);
+        let slice_tiles = tiles_in(
+            (1..MOST_SLICES).find(|&slices| most_tokens(tiles_in(slices)) >= problem.token).unwrap_or(MOST_SLICES),
+        );
         let (most, result_bytes) = (most_tokens(slice_tiles), slice_tiles * 2 * Panels::ROWS);
         let chunk_tokens = problem.token.div_ceil(problem.token.div_ceil(most).max(1)).max(1);
         let (slots, parts) = (chunk_tokens * problem.topk, if tile_rows <= 32 { 3 } else { 2 } * chip.sms);

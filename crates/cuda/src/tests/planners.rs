@@ -99,7 +99,7 @@ fn every_ring_fits_shared_memory() {
         for folded in [false, problem.weights != WeightFormat::Fp8] {
             let scheme = Scheme::new(&problem, folded, config.libtype);
             assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");
-            assert!(config.geometry(chip(), scheme).shared_bytes <= SHARED_LIMIT);
+            assert!(config.geometry(chip(), &problem, scheme).shared_bytes <= SHARED_LIMIT);
         }
     }
 }

@@ -1,0 +1,70 @@
+// What the warps of tile.cu agree on: its arguments, its shared memory and the order of its tiles.
+#pragma once
+#include "operands.cuh"
+#include "weights.cuh"
+
+struct Args : Operands {
+  u32 steps;           // K blocks per CTA, rounded up to K_UNROLL: the rest repeat the last, with zero scales
+  int band;            // clusters walk bands this many cluster tiles tall (> 0) or wide (< 0)
+  u32 stream_weights;  // load w with L2 evict_first
+  u32 stream_out;      // store out with L2 evict_first
+  u32 copy_scales;     // x_scale has strides that TMA cannot follow
+  u32 padding;
+};
+static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
+
+constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
+constexpr int TILE_M = 64 * MATH_WGS, TILE_N = MMA_N * PASSES, ACC = MMA_N / 2;
+constexpr int MATH_WARPS = 4 * MATH_WGS, CLUSTER = CLUSTER_M * CLUSTER_N;
+// Wherever a tile starts, each group of its columns lies within one weight scale: odd widths need no branch.
+constexpr int GROUP_COLS = gcd(TILE_N, 128), GROUPS = TILE_N / GROUP_COLS;
+// Output leaves in boxes of 16 rows, swizzled if they are 128 or 64 bytes wide.
+constexpr int BOX_COLS = MMA_N % 64 == 0 ? 64 : MMA_N % 32 == 0 ? 32 : MMA_N;
+constexpr u32 BOX_SWIZZLE = BOX_COLS == 64 ? 0x70 : BOX_COLS == 32 ? 0x30 : 0;
+
+constexpr u32 X_BYTES = TILE_M * 128, W_BYTES = TILE_N * 128, OUT_BYTES = 16 * MMA_N * 2;
+// A TMA box is at least 16 bytes wide, so row-major scales come four K blocks at a time, with the first of the four.
+constexpr int SX_BLOCKS = ROW_SCALES ? 4 : 1, SX_SLOTS = (STAGES + SX_BLOCKS - 1) / SX_BLOCKS;
+constexpr u32 SX_BYTES = TILE_M * SX_BLOCKS * 4, SW_BYTES = (GROUPS + 3) / 4 * 16;
+constexpr u32 X_AT = 0, W_AT = STAGES * X_BYTES, OUT_AT = W_AT + STAGES * W_BYTES;
+// A warp that stores has its own room. With SPLIT, the other ranks' sums pass through it first.
+constexpr u32 OWNERS = MATH_WARPS / SPLIT, INBOX_BYTES = (SPLIT - 1) * 16 * TILE_N * 4;
+constexpr u32 ROOM_BYTES = SPLIT > 1 ? INBOX_BYTES : OUT_BUFFERS * OUT_BYTES;
+constexpr u32 SX_AT = OUT_AT + OWNERS * ROOM_BYTES, SW_AT = SX_AT + SX_SLOTS * SX_BYTES;
+constexpr u32 FULL_AT = SW_AT + STAGES * SW_BYTES, EMPTY_AT = FULL_AT + 8 * STAGES, ORIGIN_AT = EMPTY_AT + 8 * STAGES;
+constexpr u32 GATHERED_AT = ORIGIN_AT + 8 * STAGES;
+static_assert(SPLIT == 1 || (CLUSTER == 1 && OUT_BUFFERS <= 2), "a split neither multicasts nor has more room");
+static_assert(GATHERED_AT + (SPLIT > 1 ? 8 * OWNERS : 0) == SHARED_BYTES,
+              "the host and the kernel disagree on shared memory");
+static_assert(TILE_N / CLUSTER_M % (SHUFFLED ? 16 : 8) == 0, "a multicast slice must be whole groups of rows");
+static_assert(K_UNROLL % SX_BLOCKS == 0, "a body must use whole boxes of scales");
+
+struct ScaleRing : Ring {
+  u32 boxes = 0;
+  INLINE u32 next_scales(u32 of_stage) { return SX_AT + (SX_BLOCKS == 1 ? of_stage : boxes++ % SX_SLOTS) * SX_BYTES; }
+};
+
+// Deals cluster tiles round robin. A CTA beyond the edge still runs, on whatever its ring holds, and its stores clip.
+struct Schedule {
+  u32 rank_m, rank_n, tiles_m, tiles_n;
+  int band;
+  INLINE Schedule(const Args& args)
+      : rank_m(blockIdx.x % CLUSTER_M),
+        rank_n(blockIdx.x / CLUSTER_M % CLUSTER_N),
+        tiles_m((args.m - 1) / (TILE_M * CLUSTER_M) + 1),
+        tiles_n((args.n - 1) / (TILE_N * CLUSTER_N) + 1),
+        band(args.band) {}
+  INLINE void each_tile(auto visit) const {
+    if constexpr (SPLIT > 1) visit(blockIdx.x / SPLIT);
+    else
+      for (u32 tile = blockIdx.x / CLUSTER; tile < tiles_m * tiles_n; tile += gridDim.x / CLUSTER) visit(tile);
+  }
+  // The first token (.x) and column (.y) of this CTA's part of `tile`.
+  INLINE int2 origin(u32 tile) const {
+    const u32 size = abs(band), across = band > 0 ? tiles_m : tiles_n, along = band > 0 ? tiles_n : tiles_m;
+    const u32 start = tile / (size * along) * size, rest = tile - start * along, width = min(size, across - start);
+    const u32 j = rest / width, i = start + rest - j * width;
+    return make_int2(((band > 0 ? i : j) * CLUSTER_M + rank_m) * TILE_M,
+                     ((band > 0 ? j : i) * CLUSTER_N + rank_n) * TILE_N);
+  }
+};
