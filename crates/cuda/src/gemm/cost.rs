@@ -1,4 +1,4 @@
-//! What the GEMM families' cost models share. Their constants were fitted to candidates' times on an H200, so
+//! What the GEMM families' cost models share. Their constants were fitted to candidates' times on both cards, so
 //! that the cheapest candidate is as close to the fastest as can be.
 
 use crate::chip::Chip;

@@ -68,9 +68,9 @@ impl Config {
     }
 
     /// The type of a call's tokens, if a launch of its own must quantise them.
-    pub fn needs_quantizer(&self, spec: &GemmSpec) -> Option<Dtype> {
+    pub fn needs_quantizer(&self, chip: Chip, spec: &GemmSpec) -> Option<Dtype> {
         match (self, spec.input) {
-            (Self::Stream(config), _) if config.shape.quantizes(spec).is_some() => None,
+            (Self::Stream(config), _) if config.shape.quantizes(chip, spec).is_some() => None,
             (_, GemmInput::Values(dtype)) => Some(dtype),
             (_, GemmInput::Quantized { .. }) => None,
         }

@@ -5,6 +5,7 @@ use tilehone_core::{Dtype, GemmArgs, GemmInput, GemmPlan, GemmSpec, QuantScheme,
 
 use super::operands::{Engine, Operands};
 use super::{Config, cublaslt, mma, stream, tile};
+use crate::chip::Chip;
 use crate::quantize;
 use crate::runtime::{Context, Function, Regions, aligned};
 
@@ -27,9 +28,9 @@ pub struct Staging {
 }
 
 impl Staging {
-    pub fn new(spec: &GemmSpec, config: Config) -> Self {
+    pub fn new(chip: Chip, spec: &GemmSpec, config: Config) -> Self {
         let problem = &spec.problem;
-        let quantizes = config.needs_quantizer(spec).is_some();
+        let quantizes = config.needs_quantizer(chip, spec).is_some();
         let copies_codes = quantizes || problem.k != problem.padded_k();
         let code_bytes = if copies_codes { problem.padded_k() } else { 0 };
         let scale_bytes = if quantizes { 4 * problem.k_blocks() } else { 0 };
@@ -68,7 +69,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(context: &'static Context, spec: &GemmSpec, config: Config) -> Result<Self> {
         config.fits(&spec.problem)?;
-        let (staging, layout) = (Staging::new(spec, config), spec.problem.layout);
+        let (staging, layout) = (Staging::new(context.chip, spec, config), spec.problem.layout);
         let engine: Box<dyn Engine> = match config {
             Config::Stream(config) => Box::new(stream::Loaded::new(context, config, spec)?),
             Config::Tile(config) => Box::new(tile::Loaded::new(context, config, spec, staging.scale_strides)?),
@@ -78,7 +79,7 @@ impl Plan {
         let quantizer = |dtype| {
             Ok((context.function(&quantize::source(QuantScheme::Fp8Rows, dtype))?.beside_big_kernels()?, dtype))
         };
-        let quantizer = config.needs_quantizer(spec).map(quantizer).transpose()?;
+        let quantizer = config.needs_quantizer(context.chip, spec).map(quantizer).transpose()?;
         Ok(Self { context, spec: *spec, staging, quantizer, engine })
     }
 

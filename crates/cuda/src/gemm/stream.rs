@@ -105,12 +105,14 @@ impl Shape {
     }
 
     /// The type of a call's tokens, if the kernel quantises them itself.
-    pub fn quantizes(&self, spec: &GemmSpec) -> Option<Dtype> {
-        let GemmProblem { m, k, .. } = spec.problem;
+    pub fn quantizes(&self, chip: Chip, spec: &GemmSpec) -> Option<Dtype> {
+        let GemmProblem { m, n, k, .. } = spec.problem;
         // Every CTA repeats the work, so past these sizes a launch of its own is faster.
         let few = self.can_quantize() && m <= self.tokens && (m <= 8 || k <= 1024);
+        // With those warps, two CTAs no longer fit on an SM.
+        let one_wave = self.split == 1 || n.div_ceil(self.rows) * self.split <= chip.resident(self.split);
         match spec.input {
-            GemmInput::Values(dtype) if few && k.is_multiple_of(BLOCK) => Some(dtype),
+            GemmInput::Values(dtype) if few && one_wave && k.is_multiple_of(BLOCK) => Some(dtype),
             _ => None,
         }
     }
@@ -228,8 +230,9 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn new(context: &'static Context, config: Config, spec: &GemmSpec) -> Result<Self> {
-        let (layout, quantizes) = (spec.problem.layout, config.shape.quantizes(spec));
+    pub fn new(context: &'static Context, mut config: Config, spec: &GemmSpec) -> Result<Self> {
+        let (layout, quantizes) = (spec.problem.layout, config.shape.quantizes(context.chip, spec));
+        config.overlap.half_ring &= quantizes.is_none();
         Ok(Self {
             context,
             kernel: context.function(&config.shape.source(layout, quantizes.is_some()))?.beside_big_kernels()?,

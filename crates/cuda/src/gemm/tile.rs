@@ -166,19 +166,19 @@ impl Shape {
         let (steps, waves) = (self.steps(problem.k_blocks()) as f64, ctas.div_ceil(resident) as f64);
         let (area, split) = ((self.tile_m() * self.tile_n()) as f64, self.split as f64);
         // An MMA takes two clocks a column, unless reading its operands from shared memory takes longer.
-        let drain_clocks = (if self.math_wgs == 1 { 200.0 } else { 80.0 }) / self.k_unroll as f64;
-        let math_clocks = mmas * (2.0 * width).max(81.0 + width) + drain_clocks;
-        let load_clocks = 1.45 * loaded_rows * ctas.min(chip.sms) as f64 / chip.sms as f64;
+        let drain_clocks = (if self.math_wgs == 1 { 150.0 } else { 108.0 }) / self.k_unroll as f64;
+        let math_clocks = mmas * (2.0 * width).max(89.0 + width) + drain_clocks;
+        let load_clocks = 1.49 * loaded_rows * ctas.min(chip.sms) as f64 / chip.sms as f64;
         let tile_clocks = steps * (math_clocks.powi(3) + load_clocks.powi(3)).cbrt() + 0.04 * area;
         // A split passes its sums between SMs, and starts new CTAs for each wave.
-        let adding = if self.split > 1 { waves * (1.23e-4 * area * (split - 1.0) / split + 1.4) - 1.13 } else { 0.0 };
-        let busy = 1.17 * waves * tile_clocks / CLOCKS_PER_US + adding;
+        let adding = if self.split > 1 { waves * (1.27e-4 * area * (split - 1.0) / split + 1.16) - 0.86 } else { 0.0 };
+        let busy = 1.2 * waves * tile_clocks / CLOCKS_PER_US + adding;
         // The clock falls as the card fills, so work costs time even on an SM that others wait for.
-        let block_heat = 2.0 * mmas * width * (0.71 + 0.29 * filled) + 0.1 * loaded_rows;
-        let heat = 0.92 * ctas as f64 * steps * block_heat / (chip.sms as f64 * CLOCKS_PER_US);
+        let block_heat = 2.0 * mmas * width * (0.7 + 0.3 * filled) + 0.1 * loaded_rows;
+        let heat = 0.76 * ctas as f64 * steps * block_heat / (chip.sms as f64 * CLOCKS_PER_US);
         let memory =
-            0.91 * ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64 / chip.bytes_per_us;
-        let start = 1.31 + 0.3 * blocked_share(chip, ctas) + if self.cluster == [1, 1] { 0.0 } else { 0.34 };
+            1.01 * ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64 / chip.bytes_per_us;
+        let start = 1.35 + 0.29 * blocked_share(chip, ctas) + if self.cluster == [1, 1] { 0.0 } else { 0.27 };
         start + overlapped(overlapped(busy, heat), memory)
     }
 }
@@ -192,8 +192,13 @@ impl Config {
 }
 
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
-    let fitting = tile_shapes::all().filter(|shape| shape.refusal(problem).is_none());
-    let shapes = cheapest(fitting.map(|shape| (shape, shape.cost(chip, problem))), 7);
+    // Splits are ranked apart, so that they cannot crowd out the shapes that they often tie with.
+    let best = |splits: bool, count| {
+        let fitting =
+            tile_shapes::all().filter(|shape| (shape.split > 1) == splits && shape.refusal(problem).is_none());
+        cheapest(fitting.map(|shape| (shape, shape.cost(chip, problem))), count)
+    };
+    let shapes = cheapest(best(false, 10).into_iter().chain(best(true, 2)), 12);
     let walks: &[(i32, Evict)] = match problem.m {
         ..=1024 if problem.m < 2 * problem.k / 3 && (problem.m <= 128 || problem.n < 32768) => {
             &[(8, Evict::Weights), (8, Evict::Out)]

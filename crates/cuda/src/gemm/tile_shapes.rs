@@ -108,6 +108,7 @@ pub const LATER: &[Shape] = &[
     split([128, 128, 1], 2, 5, 4, true),
     split([192, 96, 1], 2, 5, 4, false),
     split([192, 112, 1], 2, 4, 4, false),
+    shape([128, 160, 1], [1, 1], 5, 5, false, 1),
 ];
 
 pub fn all() -> impl Iterator<Item = Shape> {

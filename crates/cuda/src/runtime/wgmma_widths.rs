@@ -2,7 +2,7 @@
 
 /// The header that defines `Wgmma<N>`.
 pub fn header() -> String {
-    let widths = [8, 16, 24, 32, 48, 56, 64, 80, 96, 112, 128];
+    let widths = [8, 16, 24, 32, 48, 56, 64, 80, 96, 112, 128, 160];
     let structs = widths.map(|width| {
         let forms = [
             wrapper("e4m3", width, false),

@@ -89,6 +89,26 @@ fn cublaslt_suits_only_calls_that_it_need_not_copy() {
 }
 
 #[test]
+fn few_tokens_are_quantised_with_no_workspace() {
+    let bytes = |name: &str, m, n, k| {
+        let problem = GemmProblem { m, n, k, layout: WeightLayout::Plain };
+        let spec = GemmSpec { input: GemmInput::Values(Dtype::F16), ..GemmSpec::tuned(problem) };
+        let kernel = format!("wgmma_stream_{name}_full_pf1_early").parse().unwrap();
+        Staging::new(chip(), &spec, gemm::Config::of(&kernel).unwrap()).bytes
+    };
+    assert_eq!([bytes("8x64x512_split1", 8, 65536, 7168), bytes("16x64x512_split2", 16, 4096, 1024)], [0, 0]);
+    for (name, m, n, k) in [
+        ("8x64x512_split1", 9, 4096, 1024),
+        ("16x64x512_split1", 9, 4096, 1152),
+        ("16x64x512_split1", 1, 4096, 576),
+        ("16x64x512_split2", 1, 8192, 1024),
+        ("32x64x512_split1", 1, 4096, 1024),
+    ] {
+        assert!(bytes(name, m, n, k) >= m * k, "{name} at {m}x{n}x{k}");
+    }
+}
+
+#[test]
 fn every_ring_fits_shared_memory() {
     for shape in tile_shapes::all() {
         assert!(shape.shared_bytes(false) <= SHARED_LIMIT, "{shape:?}");
@@ -140,7 +160,7 @@ proptest! {
         let input = if quantised { GemmInput::row_major(&problem) } else { GemmInput::Values(Dtype::Bf16) };
         let spec = GemmSpec { input, ..GemmSpec::tuned(problem) };
         for config in [gemm::REGISTRY.configs[0], gemm::Config::Cublaslt].into_iter().filter(|c| c.fits(&problem).is_ok()) {
-            let staging = Staging::new(&spec, config);
+            let staging = Staging::new(chip(), &spec, config);
             prop_assert!(staging.bytes <= 64_000_000, "{staging:?}");
             prop_assert!(staging.chunk_rows >= problem.m || staging.chunk_rows.is_multiple_of(4));
         }
