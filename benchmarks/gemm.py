@@ -127,7 +127,8 @@ def main() -> None:
     if arguments.others:
         arguments.parts = ["race"]
     offered = OTHERS if arguments.others else DSV4 + GLM
-    shapes = [(n, k) for n, k in offered if f"{n}x{k}" in arguments.shapes and rows_of(arguments, (n, k))]
+    names = harness.chosen(flags, "--shapes", arguments.shapes, (f"{n}x{k}" for n, k in offered))
+    shapes = [(n, k) for n, k in offered if f"{n}x{k}" in names and rows_of(arguments, (n, k))]
     if not arguments.warm:
         compiled = [name for name in arguments.contestants if name != "cublaslt"]
         jobs = [(name, *shape, rows_of(arguments, shape)) for name in compiled for shape in shapes]

@@ -49,6 +49,15 @@ def parse(flags: argparse.ArgumentParser) -> argparse.Namespace:
     return arguments
 
 
+def chosen(flags: argparse.ArgumentParser, flag: str, wanted: Sequence[str], offered: Iterable[str]) -> list[str]:
+    """Those of `wanted` that this race has. `--others` decides which it has."""
+    offered = list(offered)
+    names = [name for name in wanted if name in offered]
+    if not names:
+        flags.error(f"this race has none of those {flag}, but {','.join(offered)}; --others picks the other set")
+    return names
+
+
 def progress(message: str) -> None:
     print(f"[{time.monotonic() - _start:5.1f} s] {message}", flush=True)
 

@@ -160,7 +160,8 @@ def main() -> None:
     flags = harness.parser(__doc__, CONTESTANTS)
     harness.add_choice(flags, "--models", MODELS)
     arguments = harness.parse(flags)
-    arguments.models = [name for name in arguments.models if (name in OTHERS) == arguments.others]
+    offered = [name for name in MODELS if (name in OTHERS) == arguments.others]
+    arguments.models = harness.chosen(flags, "--models", arguments.models, offered)
     arguments.tokens = arguments.tokens or (OTHER_TOKENS if arguments.others else TOKENS)
     peers = [name for name in arguments.contestants if name != OURS]
     if peers and not arguments.warm:
