@@ -25,8 +25,8 @@ constexpr bool STORES_LATE = !GENERAL && SPLIT == 1;
 INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
   const u32 base = shared_base(), lane = lane_id();
   const u32 empty = CLUSTER > 1 ? in_rank(base + EMPTY_AT, lane % CLUSTER) : base + EMPTY_AT;
-  const u32 x_first = descriptor_address(base) + (X_AT + warp / 4 * 64 * 128) / 16,
-            w_first = descriptor_address(base) + W_AT / 16;
+  u32 x_first = descriptor_address(base) + (X_AT + warp / 4 * 64 * 128) / 16;
+  u32 w_first = descriptor_address(base) + W_AT / 16;
   const u64 out_policy = l2_policy(args.stream_out);
   float total[PASSES][ACC], scratch[1 + OVERLAP][ACC];
   ScaleRing ring;
@@ -55,6 +55,9 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
     };
     if (K_UNROLL % STAGES == 0) ring.stage = 0;  // already so; saying it makes every address a constant
     auto acquire = [&](int block) {
+      // Or it keeps a lap's descriptors for the next lap.
+      if constexpr (LATER_COMPILER && K_UNROLL > STAGES && PASSES == 2)
+        if (block % STAGES == 0) x_first = uniform(x_first), w_first = uniform(w_first);
       stages[block] = ring.stage;
       barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase);
       if (READS_AHEAD) read_scales(block);

@@ -45,6 +45,7 @@ INLINE void gather_tokens(const Args& args, u32 half) {
     }
     const u8* from = args.tokens + uniform(item.first_block) * BLOCK_BYTES;
     ROLLED_FOR (u32 left = uniform(item.blocks); left > 0; left--, from += BLOCK_BYTES, ring.next(STAGES)) {
+      if constexpr (LATER_COMPILER) asm volatile("" : "+l"(from));  // or it keeps a 64-bit address per row
       const u32 to = to_first + ring.stage * TOKEN_BYTES;
       barrier_wait(base + EMPTY_AT + 8 * ring.stage, ring.phase ^ 1);
       UNROLLED_FOR (int i = 0; i < TOKENS / 8; i++) {
