@@ -1,5 +1,5 @@
-//! What the GEMM families' cost models share. Their constants were fitted to candidates' times on both cards, so
-//! that the cheapest candidate is as close to the fastest as can be.
+//! What the GEMM families' cost models share. Their constants were fitted to candidates' times, so that the cheapest is
+//! as close to the fastest as can be: the tiles' on both cards, and the streaming kernels' on an H200.
 
 use crate::chip::Chip;
 

@@ -11,7 +11,7 @@ using u64 = unsigned long long;
 #define ROLLED_FOR _Pragma("unroll 1") for
 
 constexpr u32 ALL_LANES = ~0u;
-// Compilers after 13.0 keep more values across a loop, so some hints that help 13.0 make them spill.
+// Compilers after 13.0 keep more values across a loop, and need hints of their own not to spill.
 constexpr bool LATER_COMPILER = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ > 1300;
 
 extern __shared__ __align__(1024) char shared[];

@@ -172,6 +172,9 @@ proptest! {
         let workspace = Workspace::new(chip(), &problem, scheme, config.tokens);
         prop_assert!(workspace.bytes < 2_000_000_000, "{workspace:?}");
         prop_assert!((1..=problem.token).contains(&workspace.chunk_tokens));
+        // A cluster takes two tiles of weights at a time, so every slice of them must be even.
+        let ranks = fused::Config { stage: 2, ..config }.ranks(&problem, scheme);
+        prop_assert_eq!([workspace.slice_tiles % ranks, problem.model_dim.div_ceil(256) % ranks], [0, 0]);
         // The results may take the place of the tokens, but never of the intermediate that they are made from.
         let intermediate_end = workspace.intermediate_scales as usize + workspace.chunk_tokens * problem.topk * problem.inter_dim.div_ceil(128) * 4;
         prop_assert!(workspace.results.min(workspace.tokens) as usize >= intermediate_end);
