@@ -54,7 +54,7 @@ impl Catalog for CudaCatalog {
         static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
             // Tables store an entry's position as its `kernelId`, so GEMMs that came after the MoE's follow them.
             let mut entries: Vec<_> = gemm::REGISTRY.configs.iter().map(gemm::Config::entry).collect();
-            let at = entries.len() - gemm::tile::Config::with_shapes(gemm::tile_shapes::LATER).count();
+            let at = entries.len() - gemm::tile::Config::later().count();
             entries.splice(at..at, moe::REGISTRY.configs.iter().map(moe::Config::entry));
             entries
         });

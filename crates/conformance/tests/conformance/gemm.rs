@@ -4,9 +4,10 @@ use tilehone_core::Dtype::{Bf16, F16, F32};
 use tilehone_core::{GemmInput, GemmSpec, Stream};
 
 use crate::support::gemm::{Gemm, linear, plain, preshuffled, row_major};
-use crate::support::kernels::{sampled, spread};
+use crate::support::kernels::{sampled, sampled_among, spread};
 use crate::support::memory::Guarded;
-use crate::support::run::{check_all, check_chosen};
+use crate::support::report::Report;
+use crate::support::run::{check_all, check_chosen, plan};
 use crate::support::{Rng, device, on_cpu};
 
 #[test]
@@ -27,6 +28,31 @@ fn kernels_from_all_over_the_registry_are_exact_at_every_edge() {
     // Partial and empty tiles both ways, and K blocks that fill neither an unrolled loop nor a split.
     let cases = [plain(141, 328, 1152), plain(21, 40, 640), preshuffled(270, 272, 384), linear(5, 200, 1408, Bf16)];
     check_chosen(cases.map(Gemm::exact), sampled);
+}
+
+#[test]
+fn snakes_take_every_tile_and_every_block_once() {
+    // Wide enough that some columns take K backwards, starting on the blocks that pad an unrolled loop.
+    let (m, n) = if on_cpu() { (21, 400) } else { (333, 3344) };
+    let small = [plain(m, n, 1152), row_major(plain(m, n, 1536)), preshuffled(m, n, 640)].map(Gemm::exact);
+    // Too many tokens for L2, so that there are several bands, and a narrower last one.
+    let banded = (!on_cpu()).then(|| [Gemm::random(plain(6301, 1800, 3072)), Gemm::random(plain(35_001, 1800, 512))]);
+    check_chosen(small.into_iter().chain(banded.into_iter().flatten()), |problem| sampled_among(problem, "snake"));
+}
+
+#[test]
+fn a_token_gives_the_same_bits_anywhere_in_its_batch() {
+    let (m, n, k) = if on_cpu() { (70, 256, 1024) } else { (6301, 3344, 3072) };
+    let one_scale_row = GemmSpec { input: GemmInput::Quantized { scale_strides: [0, 1] }, ..plain(m, n, k) };
+    let (report, mut cases) = (Report::default(), [Gemm::random(one_scale_row)]);
+    let token = cases[0].x.rows(&[0], k);
+    cases[0].x.write(0, &token.repeat(m));
+    for kernel in plan(&report, &cases, 1).remove(0).iter().filter(|kernel| kernel.is_ours()) {
+        let Some(outputs) = kernel.run(&report, &cases[0], Stream::DEFAULT) else { continue };
+        let bytes = outputs.out.bytes();
+        let unlike = bytes.chunks(2 * n).position(|row| row != &bytes[..2 * n]);
+        report.check(kernel, unlike.map(|row| format!("row {row} differs from row 0")));
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod plan;
 pub mod stream;
 pub mod tile;
 pub mod tile_shapes;
+mod walk;
 
 use std::sync::LazyLock;
 
@@ -33,10 +34,11 @@ pub enum Config {
 }
 
 pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
-    let tiles = |shapes| tile::Config::with_shapes(shapes).map(Config::Tile);
-    let first = stream::Config::all().map(Config::Stream).chain(tiles(tile_shapes::FIRST));
+    let first = stream::Config::all().map(Config::Stream).chain(tile::Config::first().map(Config::Tile));
     let others = mma::CONFIGS.map(Config::Mma).into_iter().chain([Config::Cublaslt]);
-    Registry::new(first.chain(others).chain(tiles(tile_shapes::LATER)).collect(), |config| config.entry().name)
+    Registry::new(first.chain(others).chain(tile::Config::later().map(Config::Tile)).collect(), |config| {
+        config.entry().name
+    })
 });
 
 impl Config {

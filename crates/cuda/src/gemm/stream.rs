@@ -157,13 +157,19 @@ impl Config {
         OVERLAPS.into_iter().filter(fits).map(move |overlap| Self { shape, overlap })
     }
 
-    pub fn layout(&self, chip: Chip, (m, n, k_blocks): (usize, usize, usize)) -> (Layout, Geometry) {
+    /// `quantizes` is the type of the tokens, if the kernel quantises them. Its many warps then need the whole SM.
+    pub fn layout(
+        &self,
+        chip: Chip,
+        (m, n, k_blocks): (usize, usize, usize),
+        quantizes: Option<Dtype>,
+    ) -> (Layout, Geometry) {
         let Self { shape, overlap } = *self;
         let (tiles, token_tiles) = (n.div_ceil(shape.rows), m.div_ceil(shape.tokens));
         let steps = k_blocks.div_ceil(shape.blocks * shape.split);
         // Every CTA gets as many tiles as the busiest must, so that none streams alone at the end.
         let tiles_each = if shape.split > 1 { 1 } else { tiles.div_ceil((chip.sms / token_tiles).max(1)) };
-        let fitting = shape.stages_in(if overlap.half_ring { HALF_LIMIT } else { SHARED_LIMIT });
+        let fitting = shape.stages_in(if overlap.half_ring && quantizes.is_none() { HALF_LIMIT } else { SHARED_LIMIT });
         let stages = fitting.min(MOST_STAGES).min(tiles_each * steps);
         let tokens_at = stages * shape.blocks * shape.rows * BLOCK;
         let scales_at = tokens_at + stages * shape.blocks * shape.tokens * BLOCK;
@@ -182,11 +188,11 @@ impl Config {
             scales_at: scales_at as u32,
             inbox_at: inbox_at as u32,
             barriers_at: barriers_at as u32,
-            x_type: 0,
+            x_type: quantizes.map_or(0, |dtype| dtype as u32),
         };
         let geometry = Geometry {
             grid: [tiles.div_ceil(tiles_each) * shape.split, token_tiles],
-            threads: 128 * shape.math_wgs() + 64,
+            threads: 32 * (4 * shape.math_wgs() + 1 + if quantizes.is_some() { QUANTIZERS } else { 1 }),
             shared_bytes: (barriers_at + 16 * stages + 64).max(overread_end),
             cluster: shape.split,
         };
@@ -195,7 +201,7 @@ impl Config {
 
     fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
         let (Self { shape, overlap }, (layout, geometry)) =
-            (self, self.layout(chip, (problem.m, problem.n, problem.k_blocks())));
+            (self, self.layout(chip, (problem.m, problem.n, problem.k_blocks()), None));
         let ctas = layout.tiles as usize * geometry.grid[1] * shape.split;
         let (waves, tokens) = (ctas.div_ceil(chip.resident(shape.split)) as f64, shape.tokens as f64);
         let load_clocks = 2.25 * (shape.rows + shape.tokens.min(problem.m)) as f64;
@@ -230,9 +236,8 @@ pub struct Loaded {
 }
 
 impl Loaded {
-    pub fn new(context: &'static Context, mut config: Config, spec: &GemmSpec) -> Result<Self> {
+    pub fn new(context: &'static Context, config: Config, spec: &GemmSpec) -> Result<Self> {
         let (layout, quantizes) = (spec.problem.layout, config.shape.quantizes(context.chip, spec));
-        config.overlap.half_ring &= quantizes.is_none();
         Ok(Self {
             context,
             kernel: context.function(&config.shape.source(layout, quantizes.is_some()))?.beside_big_kernels()?,
@@ -245,14 +250,12 @@ impl Loaded {
 
 impl Engine for Loaded {
     unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
-        let (shape, (mut layout, mut geometry)) =
-            (self.config.shape, self.config.layout(self.context.chip, operands.sizes()));
+        let (shape, (layout, geometry)) =
+            (self.config.shape, self.config.layout(self.context.chip, operands.sizes(), self.quantizes));
         let w_map = operands.weight_map(self.context, self.layout, [shape.rows, shape.blocks], false)?;
-        let maps = if let Some(dtype) = self.quantizes {
-            (layout.x_type, geometry.threads) = (dtype as u32, geometry.threads + 32 * (QUANTIZERS - 1));
-            [w_map; 2]
-        } else {
-            [w_map, operands.token_map(self.context, shape.tokens.min(operands.m as usize), false)?]
+        let maps = match self.quantizes {
+            Some(_) => [w_map; 2],
+            None => [w_map, operands.token_map(self.context, shape.tokens.min(operands.m as usize), false)?],
         };
         // SAFETY: the caller vouches for the operands, and `layout` sized the shared memory.
         unsafe { self.kernel.launch(stream, &geometry, &maps, &Args(*operands, layout)) }

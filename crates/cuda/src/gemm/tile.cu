@@ -1,15 +1,15 @@
 // Block-scale FP8 GEMM for many tokens. One persistent CTA per SM; a tile is 64 tokens per math warpgroup by
 // PASSES * MMA_N columns, and a stage is one K block.
 //
-// Macros   The fields of `Shape` in tile.rs; SHUFFLED; ROW_SCALES, for x_scale in rows, which TMA reads four blocks at
-//          a time; GENERAL, for anything but bf16 rows of a multiple of 16 bytes with no bias.
+// Macros   The fields of `Shape` in tile.rs; WAVE_COLUMNS; SHUFFLED; ROW_SCALES, for x_scale in rows, which TMA reads
+//          four blocks at a time; GENERAL, for anything but bf16 rows of a multiple of 16 bytes with no bias.
 // Warps    4 * MATH_WGS warps multiply, promote and store. Four more load w, x (and its scales by TMA), w's scales, and
 //          x's scales by copy.
 // Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per math warp of
 //          the cluster. Math warps share no other barrier: each stages and stores its own 16 rows.
 //          gathered[i]: with SPLIT, other ranks -> the warp that owns those 16 rows, counts bytes.
-// Order    K blocks are added in order by one thread. With SPLIT, that many CTAs of a cluster share the K of one tile,
-//          and its owner adds the other ranks in order. So results repeat bit for bit.
+// Order    One thread adds the K blocks, in an order that the column sets. With SPLIT, that many CTAs of a cluster
+//          share the K of one tile, and its owner adds the other ranks in order. So results repeat bit for bit.
 // PDL      Only constant weights are touched before the wait; out and bias follow x.
 #include "split.cuh"
 #include "tile_load.cuh"
@@ -99,7 +99,7 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
     }
   };
 
-  Schedule(args).each_tile([&](u32) {
+  each_tile(args, [&](u32) {
     body.template operator()<true>();
     ROLLED_FOR (u32 block = K_UNROLL; block < args.steps; block += K_UNROLL) body.template operator()<false>();
     if (SPLIT > 1) {
@@ -116,38 +116,42 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
   stores_wait<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(128 * MATH_WGS + 128, 1)
+// The first four warps share the stages.
+INLINE void set_up_barriers(const Args& args, u32 warp) {
+  const u32 base = shared_base();
+  if (warp >= 4 || !elect_one()) return;
+  UNROLLED_FOR (u32 first = 0; first < STAGES; first += 4) {
+    if (first + warp >= STAGES) break;
+    barrier_init(base + FULL_AT + 8 * (first + warp), 2 + GROUPS + (args.copy_scales ? 32 : 0));
+    barrier_init(base + EMPTY_AT + 8 * (first + warp), MATH_WARPS * CLUSTER);
+  }
+  if (SPLIT > 1)
+    for (u32 i = warp; i < OWNERS; i += 4)
+      barrier_init(base + GATHERED_AT + 8 * i, 1), barrier_expect(base + GATHERED_AT + 8 * i, INBOX_BYTES);
+  fence_barrier_init();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     kernel(const __grid_constant__ TensorMap x_whole, const __grid_constant__ TensorMap x_edge,
            const __grid_constant__ TensorMap w_whole, const __grid_constant__ TensorMap w_edge,
            const __grid_constant__ TensorMap sx_map, const __grid_constant__ TensorMap out_map,
            const __grid_constant__ Args args) {
-  const u32 warp = warp_id(), base = shared_base();
-  const EdgedMap x_map{x_whole, x_edge}, w_map{w_whole, w_edge};
-  if (warp == MATH_WARPS && elect_one())
-    prefetch_map(w_map.whole), prefetch_map(x_map.whole), prefetch_map(sx_map), prefetch_map(out_map);
-  if (warp == MATH_WARPS + 1 && elect_one()) {
-    if (args.m % (TILE_M / CLUSTER_N)) prefetch_map(x_map.edge);
-    if (args.n % (TILE_N / CLUSTER_M)) prefetch_map(w_map.edge);
-  }
-  if (warp == 0 && elect_one()) {
-    UNROLLED_FOR (int s = 0; s < STAGES; s++) {
-      barrier_init(base + FULL_AT + 8 * s, 2 + GROUPS + (args.copy_scales ? 32 : 0));
-      barrier_init(base + EMPTY_AT + 8 * s, MATH_WARPS * CLUSTER);
-    }
-    if (SPLIT > 1)
-      UNROLLED_FOR (u32 i = 0; i < OWNERS; i++)
-        barrier_init(base + GATHERED_AT + 8 * i, 1), barrier_expect(base + GATHERED_AT + 8 * i, INBOX_BYTES);
-    fence_barrier_init();
-  }
-  __syncthreads();
-  if (CLUSTER * SPLIT > 1) cluster_arrive();
-  if (CLUSTER > 1) cluster_wait();
-
+  const u32 warp = warp_id();
   if (warp >= MATH_WARPS) {
+    if (CLUSTER * SPLIT > 1) cluster_arrive();
     if (MATH_WGS > 1) shrink_registers<MATH_WGS == 3 ? 32 : 40>();
-    load(x_map, w_map, sx_map, args, warp - MATH_WARPS);
+    load({x_whole, x_edge}, {w_whole, w_edge}, sx_map, args, warp);
     if (SPLIT > 1) __syncwarp(), cluster_wait();
   } else {
+    set_up_barriers(args, warp);
+    __syncwarp();
+    if (CLUSTER * SPLIT > 1) cluster_arrive();
+    if (warp == MATH_WARPS - 1 && elect_one()) {
+      if (args.m % (TILE_M / CLUSTER_N)) prefetch_map(x_edge);
+      if (args.n % (TILE_N / CLUSTER_M)) prefetch_map(w_edge);
+    }
+    wait_for_barriers();
+    if (warp == 0 && elect_one()) prefetch_map(out_map);
     if (MATH_WGS > 1) grow_registers<MATH_WGS == 3 ? 160 : 232>();
     multiply(out_map, args, warp);
   }

@@ -8,6 +8,7 @@ use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, 
 use super::cost::{blocked_share, cheapest, overlapped};
 use super::operands::{Engine, Operands};
 use super::tile_shapes;
+use super::walk::{Bands, Evict, WAVE_COLUMNS, Walk};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
 use crate::runtime::{Context, Element, Function, Geometry, Source, TensorMap, TensorView};
 
@@ -31,23 +32,11 @@ pub struct Shape {
     pub split: usize,
 }
 
-/// The operand that leaves L2 first, as nothing reads it again soon.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Evict {
-    Neither,
-    Weights,
-    Out,
-}
-
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Config {
     pub shape: Shape,
-    /// Clusters walk bands this many tiles tall or, if negative, wide.
-    band: i32,
-    evict: Evict,
+    walk: Walk,
 }
-
-const BANDS: [i32; 3] = [8, 16, -8];
 
 impl fmt::Display for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -57,12 +46,7 @@ impl fmt::Display for Config {
         if self.shape.split > 1 {
             write!(f, "_split{}", self.shape.split)?;
         }
-        write!(f, "_{}{}", if self.band > 0 { "tall" } else { "wide" }, self.band.abs())?;
-        f.write_str(match self.evict {
-            Evict::Neither => "",
-            Evict::Weights => "_evictw",
-            Evict::Out => "_evicty",
-        })
+        write!(f, "_{}", self.walk)
     }
 }
 
@@ -70,12 +54,12 @@ impl fmt::Display for Config {
 #[repr(C)]
 struct Args {
     operands: Operands,
+    bands: Bands,
     steps: u32,
-    band: i32,
-    stream_weights: u32,
-    stream_out: u32,
-    copy_scales: u32,
-    padding: u32,
+    path: u8,
+    stream_weights: bool,
+    stream_out: bool,
+    copy_scales: bool,
 }
 
 /// What a call's form, rather than the kernel's name, compiles in.
@@ -129,6 +113,7 @@ impl Shape {
             .define("OVERLAP", self.overlap)
             .define("OUT_BUFFERS", self.out_buffers)
             .define("SPLIT", self.split)
+            .define("WAVE_COLUMNS", WAVE_COLUMNS)
             .define("SHUFFLED", layout == WeightLayout::Preshuffled)
             .define("ROW_SCALES", variant.row_scales)
             .define("GENERAL", variant.general)
@@ -184,10 +169,20 @@ impl Shape {
 }
 
 impl Config {
-    pub fn with_shapes(shapes: &[Shape]) -> impl Iterator<Item = Self> {
-        let walks =
-            BANDS.into_iter().flat_map(|band| [Evict::Neither, Evict::Weights, Evict::Out].map(|evict| (band, evict)));
-        shapes.iter().flat_map(move |&shape| walks.clone().map(move |(band, evict)| Self { shape, band, evict }))
+    fn with_shapes(shapes: &[Shape]) -> impl Iterator<Item = Self> {
+        shapes.iter().flat_map(|&shape| Walk::banded().map(move |walk| Self { shape, walk }))
+    }
+
+    /// Those whose `kernelId`s come before the other libtypes' and the MoE's.
+    pub fn first() -> impl Iterator<Item = Self> {
+        Self::with_shapes(tile_shapes::FIRST)
+    }
+
+    /// The rest. A `kernelId` is a position, so new ones go at the end of this chain.
+    pub fn later() -> impl Iterator<Item = Self> {
+        let whole = tile_shapes::FIRST.iter().chain(tile_shapes::LATER).filter(|shape| shape.split == 1);
+        let snakes = whole.flat_map(|&shape| Walk::snakes().map(move |walk| Self { shape, walk }));
+        Self::with_shapes(tile_shapes::LATER).chain(snakes)
     }
 }
 
@@ -199,20 +194,11 @@ pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
         cheapest(fitting.map(|shape| (shape, shape.cost(chip, problem))), count)
     };
     let shapes = cheapest(best(false, 10).into_iter().chain(best(true, 2)), 12);
-    let walks: &[(i32, Evict)] = match problem.m {
-        ..=1024 if problem.m < 2 * problem.k / 3 && (problem.m <= 128 || problem.n < 32768) => {
-            &[(8, Evict::Weights), (8, Evict::Out)]
-        }
-        ..=1024 => &[(8, Evict::Out), (8, Evict::Weights)],
-        _ => &[(8, Evict::Out), (8, Evict::Neither), (-8, Evict::Out), (16, Evict::Out)],
-    };
     let mut costs = Vec::new();
     for (rank, (shape, us)) in shapes.into_iter().enumerate() {
-        // Bands move a time by a percent or two, which only the leading shapes can use.
-        let walks = walks.iter().take(if rank < 3 { 4 } else { 2 }).zip(0..);
-        costs.extend(
-            walks.map(|(&(band, evict), i)| (Config { shape, band, evict }, us * (1.0 + 0.002 * f64::from(i)))),
-        );
+        // Walks move a time by a percent or two, which only the leading shapes can use.
+        let walks = Walk::likely(problem, shape.split > 1).into_iter().take(if rank < 3 { 3 } else { 2 }).zip(0..);
+        costs.extend(walks.map(|(walk, i)| (Config { shape, walk }, us * (1.0 + 0.002 * f64::from(i)))));
     }
     costs
 }
@@ -247,7 +233,7 @@ fn edged(rows: usize, slice: usize, map: impl Fn(usize) -> Result<TensorMap>) ->
 
 impl Engine for Loaded {
     unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
-        let (context, Config { shape, band, evict }, (m, n, k_blocks)) = (self.context, self.config, operands.sizes());
+        let (context, Config { shape, walk }, (m, n, k_blocks)) = (self.context, self.config, operands.sizes());
         let (token_stride, block_stride) = (operands.token_stride as usize, operands.block_stride as usize);
         let scales_aligned = operands.x_scale.is_multiple_of(16);
         if self.row_scales && !scales_aligned {
@@ -289,15 +275,6 @@ impl Engine for Loaded {
             x_map
         };
 
-        let args = Args {
-            operands: *operands,
-            steps: shape.steps(k_blocks) as u32,
-            band,
-            stream_weights: (evict == Evict::Weights).into(),
-            stream_out: (evict == Evict::Out).into(),
-            copy_scales: (!self.row_scales && !in_columns).into(),
-            padding: 0,
-        };
         let ([tall, wide], cluster) = (shape.cluster_tiles(m, n), shape.cluster_size());
         let ctas = tall * wide * cluster;
         let geometry = Geometry {
@@ -305,6 +282,16 @@ impl Engine for Loaded {
             threads: 128 * shape.math_wgs + 128,
             shared_bytes: shape.shared_bytes(self.row_scales),
             cluster,
+        };
+        let token_bytes = shape.tile_m() * shape.cluster[0] * k_blocks * BLOCK;
+        let args = Args {
+            operands: *operands,
+            bands: walk.bands([tall, wide], geometry.grid[0] / cluster, token_bytes),
+            steps: shape.steps(k_blocks) as u32,
+            path: walk.path_code(),
+            stream_weights: walk.evict == Evict::Weights,
+            stream_out: walk.evict == Evict::Out,
+            copy_scales: !self.row_scales && !in_columns,
         };
         // SAFETY: the caller vouches for the operands, and the kernel asserts the sizes of `Args` and shared memory.
         unsafe { self.kernel.launch(stream, &geometry, &[x_map, x_edge, w_map, w_edge, scale_map, out_map], &args) }

@@ -1,21 +1,35 @@
-// What the warps of tile.cu agree on: its arguments, its shared memory and the order of its tiles.
+// What the warps of tile.cu agree on: its arguments and its shared memory.
 #pragma once
 #include "operands.cuh"
 #include "weights.cuh"
 
+// Divides by multiplying. A division proper takes a tenth of a microsecond, and a CTA's first loads would wait for it.
+struct Divisor {
+  u64 reciprocal;  // (2^64 - 1) / divisor
+  INLINE u32 quotient(u32 dividend) const { return __umul64hi(dividend + 1, reciprocal); }
+};
+
+enum Path : u8 { TALL, WIDE, SNAKE };
+
+// Clusters walk bands of their tiles. A band is `size` tiles of the `across` in one direction, and all of the other.
+struct Bands {
+  Divisor by_band, by_size, by_last;  // a band's tiles; `size`; and what is left of it for the last band
+  u32 tiles, across, along, size;
+};
+
 struct Args : Operands {
-  u32 steps;           // K blocks per CTA, rounded up to K_UNROLL: the rest repeat the last, with zero scales
-  int band;            // clusters walk bands this many cluster tiles tall (> 0) or wide (< 0)
-  u32 stream_weights;  // load w with L2 evict_first
-  u32 stream_out;      // store out with L2 evict_first
-  u32 copy_scales;     // x_scale has strides that TMA cannot follow
-  u32 padding;
+  Bands bands;
+  u32 steps;  // K blocks per CTA, rounded up to K_UNROLL: those past K repeat its last, with zero scales
+  Path path;
+  bool stream_weights;  // load w with L2 evict_first
+  bool stream_out;      // store out with L2 evict_first
+  bool copy_scales;     // x_scale has strides that TMA cannot follow
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
 constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 constexpr int TILE_M = 64 * MATH_WGS, TILE_N = MMA_N * PASSES, ACC = MMA_N / 2;
-constexpr int MATH_WARPS = 4 * MATH_WGS, CLUSTER = CLUSTER_M * CLUSTER_N;
+constexpr int MATH_WARPS = 4 * MATH_WGS, THREADS = 32 * (MATH_WARPS + 4), CLUSTER = CLUSTER_M * CLUSTER_N;
 // Wherever a tile starts, each group of its columns lies within one weight scale: odd widths need no branch.
 constexpr int GROUP_COLS = gcd(TILE_N, 128), GROUPS = TILE_N / GROUP_COLS;
 // Output leaves in boxes of 16 rows, swizzled if they are 128 or 64 bytes wide.
@@ -44,27 +58,6 @@ struct ScaleRing : Ring {
   INLINE u32 next_scales(u32 of_stage) { return SX_AT + (SX_BLOCKS == 1 ? of_stage : boxes++ % SX_SLOTS) * SX_BYTES; }
 };
 
-// Deals cluster tiles round robin. A CTA beyond the edge still runs, on whatever its ring holds, and its stores clip.
-struct Schedule {
-  u32 rank_m, rank_n, tiles_m, tiles_n;
-  int band;
-  INLINE Schedule(const Args& args)
-      : rank_m(blockIdx.x % CLUSTER_M),
-        rank_n(blockIdx.x / CLUSTER_M % CLUSTER_N),
-        tiles_m((args.m - 1) / (TILE_M * CLUSTER_M) + 1),
-        tiles_n((args.n - 1) / (TILE_N * CLUSTER_N) + 1),
-        band(args.band) {}
-  INLINE void each_tile(auto visit) const {
-    if constexpr (SPLIT > 1) visit(blockIdx.x / SPLIT);
-    else
-      for (u32 tile = blockIdx.x / CLUSTER; tile < tiles_m * tiles_n; tile += gridDim.x / CLUSTER) visit(tile);
-  }
-  // The first token (.x) and column (.y) of this CTA's part of `tile`.
-  INLINE int2 origin(u32 tile) const {
-    const u32 size = abs(band), across = band > 0 ? tiles_m : tiles_n, along = band > 0 ? tiles_n : tiles_m;
-    const u32 start = tile / (size * along) * size, rest = tile - start * along, width = min(size, across - start);
-    const u32 j = rest / width, i = start + rest - j * width;
-    return make_int2(((band > 0 ? i : j) * CLUSTER_M + rank_m) * TILE_M,
-                     ((band > 0 ? j : i) * CLUSTER_N + rank_n) * TILE_N);
-  }
-};
+// Every warp arrives at the cluster's barrier once it has set up its share of the others, and calls this before it uses
+// any. The ranks of a split have no need of each other's until they add their sums.
+INLINE void wait_for_barriers() { CLUSTER > 1 ? cluster_wait() : named_sync(0, THREADS); }

@@ -1,4 +1,5 @@
-//! The shapes in which `tile.cu` is offered. A `kernelId` is a position, so a new one goes at the end of [`LATER`].
+//! The shapes in which `tile.cu` is offered. A `kernelId` is a position, so new ones need a list of their own, at the
+//! end of `tile::Config::later`.
 
 use super::tile::Shape;
 

@@ -33,6 +33,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "gemm" / "split.cuh",
         "gemm" / "weights.cuh",
         "gemm" / "tile_layout.cuh",
+        "gemm" / "tile_walk.cuh",
         "gemm" / "tile_load.cuh",
         "gemm" / "tile_store.cuh",
         "moe" / "panel.cuh",

@@ -48,9 +48,9 @@ fn every_name_is_unique_and_parses_back() {
 
 #[test]
 fn the_kernels_that_stored_tables_name_keep_their_ids() {
-    let names: Vec<_> = catalog().entries()[..1310].iter().map(|entry| entry.name.as_str()).collect();
+    let names: Vec<_> = catalog().entries()[..1580].iter().map(|entry| entry.name.as_str()).collect();
     assert_eq!([names[1295], names[1309]], ["cublaslt_blockscale", "mma_moe2_64x256"]);
-    assert_eq!(Sha256::digest(names.join(" "))[..8], 0x86a6_dbdd_9026_27ac_u64.to_be_bytes());
+    assert_eq!(Sha256::digest(names.join(" "))[..8], 0xf1ed_24c3_1ef2_1515_u64.to_be_bytes());
 }
 
 #[test]
@@ -141,8 +141,9 @@ proptest! {
     #[test]
     fn a_streaming_launch_covers_the_problem_within_shared_memory(
         config in select(stream::Config::all().collect::<Vec<_>>()), m in size(18), n in size(20), k_blocks in size(10),
+        quantizes in prop::option::of(Just(Dtype::F16)),
     ) {
-        let (shape, (layout, geometry)) = (config.shape, config.layout(chip(), (m, n, k_blocks)));
+        let (shape, (layout, geometry)) = (config.shape, config.layout(chip(), (m, n, k_blocks), quantizes));
         let clusters = geometry.grid[0] / shape.split;
         prop_assert!((layout.tiles * layout.rows) as usize >= n && geometry.grid[1] * shape.tokens >= m);
         prop_assert!(layout.steps as usize * shape.blocks * shape.split >= k_blocks);

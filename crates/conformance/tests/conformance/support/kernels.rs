@@ -39,8 +39,13 @@ pub fn spread(problem: &Problem, most: usize) -> Vec<Kernel> {
 /// The [`spread`] of two, and every ninth GEMM of the registry that fits. Neighbours differ mostly in what is not
 /// compiled in, so that reaches each kind of tile.
 pub fn sampled(problem: &Problem) -> Vec<Kernel> {
+    sampled_among(problem, "")
+}
+
+/// As [`sampled`], among the names that hold `word`.
+pub fn sampled_among(problem: &Problem, word: &str) -> Vec<Kernel> {
     let (catalog, target) = (device().catalog(), &device().info().target);
-    let gemms = catalog.entries().iter().filter(|entry| entry.role == Role::Gemm);
+    let gemms = catalog.entries().iter().filter(|entry| entry.role == Role::Gemm && entry.name.contains(word));
     let usable = gemms.step_by(9).filter(|entry| device().available(entry.libtype).is_ok());
     let kernels = usable.map(|entry| Kernel { libtype: entry.libtype, name: entry.name.clone(), name2: None });
     kernels.filter(|kernel| catalog.fits(target, problem, kernel).is_ok()).chain(spread(problem, 2)).collect()

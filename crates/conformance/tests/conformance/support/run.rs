@@ -109,6 +109,10 @@ pub struct Outputs {
 }
 
 impl<C: Case> Planned<C> {
+    pub fn is_ours(&self) -> bool {
+        self.libtype != Libtype::Cublaslt
+    }
+
     pub fn outputs(&self, case: &C) -> Outputs {
         let (dtype, columns) = case.output();
         let out = Guarded::new(case.problem().tokens() * columns * dtype.bytes());
