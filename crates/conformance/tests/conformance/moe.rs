@@ -29,7 +29,7 @@ fn every_scheme_is_right_in_f16() {
 
 #[test]
 fn a_wide_sweep_of_kernels_is_right() {
-    check_all([FP8, A8W4].map(|scheme| Moe::random(problem(scheme, 290, [640, 384, 5, 3]))), 8);
+    check_all([FP8, A8W4, A16W4, A16W8].map(|scheme| Moe::random(problem(scheme, 290, [640, 384, 5, 3]))), 8);
 }
 
 #[test]
@@ -224,7 +224,11 @@ fn model_sized_layers_are_right_on_the_default_kernel() {
 
 #[test]
 fn many_slots_are_sorted_and_taken_in_chunks() {
-    check_all([Moe::random(problem(A8W4, 2100, [2048, 32, 16, 16]))], 1);
+    let mask: Vec<_> = (0..900).map(|id| i32::from(id % 3 == 1)).collect();
+    let masked = Moe::random(problem(FP8, 2300, [128, 32, 300, 8]))
+        .filtered(ExpertFilter::Mask, &mask)
+        .routed("strays and a mask", |token, column| ((token * 37 + column * 101) % 911) as i32 - 5);
+    check_all([Moe::random(problem(A8W4, 2100, [2048, 32, 16, 16])), masked], 1);
 }
 
 #[test]

@@ -7,7 +7,7 @@
 use tilehone_core::*;
 
 use crate::support::memory::Guarded;
-use crate::support::moe::{Checkpoint, Moe, SCHEMES, Scheme, problem};
+use crate::support::moe::{A16W4, A16W8, Checkpoint, Moe, SCHEMES, Scheme, problem};
 use crate::support::run::check_all;
 use crate::support::{EXACT_WEIGHTS, Rng};
 
@@ -102,4 +102,20 @@ fn the_second_stage_gives_exact_bits() {
 #[test]
 fn slots_are_weighted_and_summed_in_f32() {
     check_all(problems([264, 72, 7, 9]).map(|problem| case(problem, Rows::Selecting, Rows::Selecting)), 1);
+}
+
+#[test]
+fn bf16_tokens_keep_all_their_bits_beside_far_larger_ones() {
+    let rows = [1, 7, 8, 9, 16, 17, 24, 25, 32, 33, 50];
+    let ids: Vec<i32> = (0..).zip(rows).flat_map(|(expert, rows)| std::iter::repeat_n(expert, rows)).collect();
+    let cases = [A16W4, A16W8].map(|scheme| {
+        let (problem, mut rng) = (problem(scheme, ids.len(), [704, 320, rows.len(), 1]), Rng(1));
+        let mut case = case(problem, Rows::Selecting, Rows::Selecting).routed("all bits", |token, _| ids[token]);
+        // Any significand, over twelve binades.
+        let value = |_| rng.pick(&[-1.0, 1.0]) * (128 + rng.below(128)) as f32 / (128 << rng.below(12)) as f32;
+        case.x.write(0, &Dtype::Bf16.encode(&(0..ids.len() * problem.model_dim).map(value).collect::<Vec<_>>()));
+        case.topk_weight.write(0, &rng.picks(&[0.25f32, 0.5, 1.0], ids.len()));
+        case
+    });
+    check_all(cases, 5);
 }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use tilehone_core::{
-    Activation, ActivationFormat, BLOCK, Entry, Error, Kernel, Libtype, MoeProblem, Result, Role, WeightFormat,
+    Activation, ActivationFormat, Entry, Error, Kernel, Libtype, MoeProblem, Result, Role, WeightFormat,
 };
 
 use super::plan::{CombineArgs, GemmArgs, LevelArgs, PrepareArgs};
@@ -99,8 +99,7 @@ impl Config {
 
     /// CTAs per cluster. Two upright tiles of an expert share their weights; decoded ones gain nothing by it.
     pub fn ranks(&self, problem: &MoeProblem, scheme: Scheme) -> usize {
-        let row_tiles =
-            if self.stage == 1 { problem.inter_dim.div_ceil(BLOCK) } else { problem.model_dim.div_ceil(Panels::ROWS) };
+        let [row_tiles, _] = Panels::counts(problem.model_dim, problem.inter_dim)[self.stage - 1];
         if self.form(scheme) == Form::Upright && row_tiles.is_multiple_of(2) { 2 } else { 1 }
     }
 
@@ -116,7 +115,7 @@ impl Config {
         if self.stage == 2 && problem.activations == ActivationFormat::Mxfp4 {
             problem.activations = ActivationFormat::Mxfp8;
         }
-        let scheme = Scheme::new(&problem, folded, self.libtype);
+        let scheme = Scheme::new(&problem, folded, self);
         let source = match self.form(scheme) {
             Form::Mma => Source::new::<GemmArgs>("moe_mma", include_str!("mma.cu")),
             Form::Swapped | Form::Levelled => Source::new::<GemmArgs>("moe_swapped", include_str!("swapped.cu")),
@@ -160,7 +159,7 @@ impl Pair {
 
     /// A call's kernels: prepare, the two GEMMs, combine and, if the form needs it, level.
     pub fn sources(&self, problem: &MoeProblem, folded: bool) -> Vec<Source> {
-        let scheme = Scheme::new(problem, folded, self.0[0].libtype);
+        let scheme = Scheme::new(problem, folded, &self.0[0]);
         let prepare = scheme.define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu")));
         let combine = Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
             .define("DTYPE", problem.dtype as usize)

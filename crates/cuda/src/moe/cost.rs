@@ -10,7 +10,7 @@ use crate::chip::{CLOCKS_PER_US, Chip};
 /// Clocks that one SM spends on a panel, for a tile of `rows` tokens. Decoding and promoting hardly hide behind the MMAs,
 /// whose accumulators take half of the registers' bandwidth.
 fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
-    let width = (rows + 6.0).max(config.tokens as f64 / 4.0).min(config.tokens as f64);
+    let width = (rows + 6.0).max(config.tokens as f64 / 4.0).min(config.tokens as f64) * scheme.terms() as f64;
     match config.form(scheme) {
         Form::Mma => 4000.0 + 150.0 * rows,
         Form::Upright => 1100.0 + 600.0 * ((rows - 56.0) / 16.0).clamp(0.0, 1.0),
@@ -22,7 +22,7 @@ fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
 }
 
 fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
-    let scheme = Scheme::new(problem, problem.weights != WeightFormat::Fp8, config.libtype);
+    let scheme = Scheme::new(problem, problem.weights != WeightFormat::Fp8, config);
     let tokens = Workspace::new(chip, problem, scheme, config.tokens).chunk_tokens as f64;
     let shared = usize::from(problem.has_shared_expert());
     let (experts, slots) = ((problem.expert - shared) as f64, tokens * (problem.topk - shared) as f64);

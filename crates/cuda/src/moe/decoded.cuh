@@ -11,11 +11,11 @@ template <int WIDTH, int STEPS>
 struct Decoder {
   static constexpr int UNITS = (WIDE ? 8 : 4) / STEPS;  // per pass and block
   const Seat& seat;
-  Codes codes;
+  Codes codes{seat.share};
   u32 fragments[STEPS][4];
 
   INLINE void load(const Ring& at, int pass) {
-    codes.load(shared_address<u8>(seat.base + PANELS_AT + at.stage * PANEL_BYTES), seat.share, pass);
+    codes.load(shared_address<u8>(seat.base + PANELS_AT + at.stage * PANEL_BYTES), pass);
   }
   INLINE void decode(int unit) {
     UNROLLED_FOR (int i = 0; i < STEPS; i++) {
@@ -25,12 +25,12 @@ struct Decoder {
   }
   INLINE void multiply(float* d, const Ring& at, int unit, bool adds) const {
     const u32 tokens = seat.base / 16 + (TOKENS_AT + at.stage * TOKEN_BYTES) / 16;
-    if (!adds) pin<WIDTH / 2>(d);
+    if (!adds) pin<TERMS * WIDTH / 2>(d);
     wgmma_fence();
     UNROLLED_FOR (int i = 0; i < STEPS; i++) {
       const int step = unit * STEPS + i;
       const u64 b = descriptor(tokens + step / 4 * TOKENS * 8, step % 4);
-      if constexpr (!WIDE) Wgmma<WIDTH>::e4m3(d, fragments[i], b, adds || i);
+      if constexpr (!WIDE) Wgmma<TERMS * WIDTH>::e4m3(d, fragments[i], b, adds || i);
       else if constexpr (MMA_TYPE == BF16) Wgmma<WIDTH>::bf16(d, fragments[i], b, 1);
       else Wgmma<WIDTH>::f16(d, fragments[i], b, 1);
     }
@@ -62,13 +62,13 @@ INLINE void multiply_wide(Totals& total, const Seat& seat, Ring& ring, u32 block
 // FP8 MMAs accumulate in fewer bits than f32, so each block is multiplied apart and then added, with its scales.
 template <int WIDTH>
 INLINE void multiply_scaled(Totals& total, const Seat& seat, Ring& ring, u32 blocks) {
-  constexpr bool ROOMY = WIDTH <= 16;  // registers can hold both passes' next codes
+  constexpr bool ROOMY = TERMS * WIDTH <= 16;  // registers can hold both passes' next codes
   Decoder<WIDTH, 4> decoder{seat};
   seat.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
   if (ROOMY) decoder.load(ring, 1);
   ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
     const Ring next = after(ring, left > 1);
-    float part[2][WIDTH / 2];
+    float part[2][TERMS * WIDTH / 2];
     TokenScales<WIDTH> scales;
     if (!ROOMY) decoder.load(ring, 1);
     decoder.multiply(part[0], ring, 0, false);
@@ -78,12 +78,13 @@ INLINE void multiply_scaled(Totals& total, const Seat& seat, Ring& ring, u32 blo
     decoder.multiply(part[1], ring, 0, false);
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
       wgmma_wait(1 - pass);
-      pin<WIDTH / 2>(part[pass]);
+      pin<TERMS * WIDTH / 2>(part[pass]);
       if (pass == 0 && !ROOMY) scales.load(seat, seat.scales_of(ring));
       if (pass == 0) decoder.decode(0);
       if (pass == 0 && ROOMY) decoder.load(next, 1);
       if (pass == 1) seat.release(ring);
-      UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) total[pass][i] = fmaf(scales[i], part[pass][i], total[pass][i]);
+      UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++)
+        total[pass][i] = fmaf(scales[i], both_terms<WIDTH>(part[pass], i), total[pass][i]);
       pin<WIDTH / 2>(total[pass]);
     }
   }

@@ -65,8 +65,9 @@ INLINE void load_weights(const Args& args) {
 
 INLINE void multiply(const Args& args, u32 warp);
 
-// Small tiles leave registers free, so that the launches on either side can wait on the same SM.
-extern "C" __global__ void __launch_bounds__(BIG ? 384 : 512, 1) kernel(const __grid_constant__ Args args) {
+// Narrow MMAs leave registers free, so that the launches on either side can wait on the same SM.
+constexpr bool NARROW = TERMS * TOKENS <= 32;
+extern "C" __global__ void __launch_bounds__(NARROW ? 512 : 384, 1) kernel(const __grid_constant__ Args args) {
   const u32 warp = warp_id(), at = shared_base() + 8 * threadIdx.x;
   if (threadIdx.x < STAGES)
     barrier_init(at + FULL_AT, STAGE == 1 ? 2 : 34), barrier_init(at + EMPTY_AT, 8 * RANKS),

@@ -51,7 +51,7 @@ INLINE void gather_tokens(const Args& args, u32 half) {
       UNROLLED_FOR (int i = 0; i < TOKENS / 8; i++) {
         if (i % 4 == 0 && i > 0 && 8 * i >= rows) break;
         UNROLLED_FOR (int plane = 0; plane < BLOCK_PLANES; plane++)
-          copy_16_bytes_if(to + (plane * TOKENS + 8 * i) * 128, from + offsets[i] + plane * 128, 8 * i < live);
+          copy_16_bytes_if(to + plane * plane_pitch(rows) + 8 * i * 128, from + offsets[i] + plane * 128, 8 * i < live);
       }
       scales.next_block(args, base, ring.stage);
       arrive_after_copies(base + LANDED_AT + 8 * ring.stage);
@@ -65,7 +65,7 @@ INLINE void load_intermediate(const Args& args) {
   const u64 policy = l2_policy(false);
   Ring ring;
   each_item(base, [&](const Item& item, u32 slot) {
-    const u32 bytes = uniform(item.tile.rows) * 128;
+    const u32 rows = uniform(item.tile.rows), bytes = rows * 128;
     const u8* from = args.tokens + uniform(item.tile.first_row) * 128;
     ScaleCopier<32> scales(args, item, slot, lane_id());
     ROLLED_FOR (u32 left = uniform(item.blocks); left > 0; left--, from += BLOCK_PLANES * pitch, ring.next(STAGES)) {
@@ -74,7 +74,7 @@ INLINE void load_intermediate(const Args& args) {
       if (elect_one()) {
         barrier_expect(full, BLOCK_PLANES * bytes);
         UNROLLED_FOR (int plane = 0; plane < BLOCK_PLANES; plane++)
-          load_run(to + plane * TOKENS * 128, from + plane * pitch, bytes, full, policy);
+          load_run(to + plane * plane_pitch(rows), from + plane * pitch, bytes, full, policy);
       }
       scales.next_block(args, base, ring.stage);
       arrive_after_copies(full);

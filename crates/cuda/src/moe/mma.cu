@@ -20,14 +20,14 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
       rows[j] = STAGE == 1 ? args.token_of_row[row] : row;
     }
     Totals total = {};
-    Codes codes[2];
-    UNROLLED_FOR (int pass = 0; pass < 2; pass++) codes[pass].load(args.panels + first * PANEL_BYTES, share, pass);
+    Codes codes[2] = {{share}, {share}};
+    UNROLLED_FOR (int pass = 0; pass < 2; pass++) codes[pass].load(args.panels + first * PANEL_BYTES, pass);
     ROLLED_FOR (u32 block = 0; block < item.blocks; block++) {
       u32 a[2][8][4];
       float of_weights[2];
       UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
         UNROLLED_FOR (int step = 0; step < 8; step++) codes[pass].wide(MMA_TYPE, a[pass][step], step);
-        if (block + 1 < item.blocks) codes[pass].load(args.panels + (first + block + 1) * PANEL_BYTES, share, pass);
+        if (block + 1 < item.blocks) codes[pass].load(args.panels + (first + block + 1) * PANEL_BYTES, pass);
         if (FORMAT == FP8) of_weights[pass] = args.factors[(first + block) * 4 + (STAGE == 1 ? pass : warp / 4)];
       }
       UNROLLED_FOR (int j = 0; j < TOKENS / 8; j++) {

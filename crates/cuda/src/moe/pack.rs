@@ -1,7 +1,7 @@
 //! Packs a checkpoint's experts into the layout of `panel.cuh`.
 #![allow(unsafe_code)]
 
-use tilehone_core::{BLOCK, Error, ExpertLayout, ExpertWeights, MemMut, Result, Stream, WeightFormat};
+use tilehone_core::{Error, ExpertLayout, ExpertWeights, MemMut, Result, Stream, WeightFormat};
 
 use super::scheme::Panels;
 use crate::runtime::{Context, Geometry, Regions, Source, aligned};
@@ -47,9 +47,8 @@ pub struct Matrix {
 /// Both GEMMs' weights, and the buffer's size.
 pub fn arrange(layout: &ExpertLayout) -> ([Matrix; 2], usize) {
     let (shape, mut regions) = (layout.shape, Regions::default());
-    let (model_blocks, inter_blocks) = (shape.model_dim.div_ceil(BLOCK), shape.inter_dim.div_ceil(BLOCK));
-    let sizes = [(inter_blocks, model_blocks, layout.bias1), (model_blocks.div_ceil(2), inter_blocks, layout.bias2)];
-    let matrices = sizes.map(|(row_tiles, blocks, has_bias)| {
+    let [first, second] = Panels::counts(shape.model_dim, shape.inter_dim);
+    let matrices = [(first, layout.bias1), (second, layout.bias2)].map(|([row_tiles, blocks], has_bias)| {
         let (panels, per_row_bytes) = (Panels { format: shape.format, folded: layout.folded }, 4 * Panels::ROWS);
         let factor_bytes = if shape.format == WeightFormat::Fp8 { 16 * blocks } else { per_row_bytes };
         let tile_bytes = [blocks * panels.bytes(), factor_bytes, if has_bias { per_row_bytes } else { 0 }];

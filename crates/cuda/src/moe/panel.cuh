@@ -64,10 +64,12 @@ constexpr float shortfall(int type) { return FORMAT == MXFP4 && FOLDED && type =
 
 // A lane's 32 weights from each of the two rows of a pass.
 struct Codes {
+  const Share& share;
   u32 words[2][FORMAT == MXFP4 ? 4 : 8];
-  u32 scales[2];  // each row's E8M0 byte; or if folded, both rows' nibbles and the place of the lane's own
+  u32 scales[2];  // each row's E8M0 byte
+  u32 nibbles;    // or if folded, both rows' binades
 
-  INLINE void load(const u8* panel, const Share& share, u32 pass) {
+  INLINE void load(const u8* panel, u32 pass) {
     const u8* first_scale = panel + share.scales_at + (Row{0, 0, pass, 0}.scales_at() - CODE_BYTES);
     UNROLLED_FOR (u32 h = 0; h < 2; h++) {
       const u8* row = panel + Row{0, 0, pass, h}.chunk_at(0);
@@ -75,9 +77,9 @@ struct Codes {
       if constexpr (FORMAT != MXFP4) spread(words[h] + 4, *reinterpret_cast<const uint4*>(row + (share.codes_at ^ 16)));
       if (HAS_GROUP_SCALES) scales[h] = first_scale[4 * h];
     }
-    if (FORMAT == MXFP4 && FOLDED) scales[0] = *reinterpret_cast<const u32*>(first_scale), scales[1] = share.nibble;
+    if (FORMAT == MXFP4 && FOLDED) nibbles = *reinterpret_cast<const u32*>(first_scale);
   }
-  INLINE u32 binades(int h) const { return scales[0] >> scales[1] >> 16 * h & 15; }
+  INLINE u32 binades(int h) const { return nibbles >> share.nibble >> 16 * h & 15; }
 
   // Row h's magnitudes {0, 0.5, 1, 1.5, 2, 3, 4, 6} * 2^(binades - 5), in e4m3 or as the high bytes of f16s.
   INLINE uint2 e4m3_table(int h) const {

@@ -7,14 +7,15 @@ use tilehone_core::{Activation, ExpertFilter, MoeArgs, MoePlan, MoeSpec, Result,
 
 use super::pack::{self, Matrix};
 use super::scheme::Panels;
-use super::workspace::Workspace;
+use super::workspace::{MOST_SORTERS, Workspace};
 use super::{Pair, Scheme};
 use crate::chip::Arch;
 use crate::runtime::{Context, Function, Geometry, aligned};
 
 /// Slots that one CTA of the sort places, unless that would take more than `MOST_SORTERS`.
 const SLOTS_PER_SORTER: usize = 1024;
-const MOST_SORTERS: usize = 32;
+/// From this many, counting all slots would take each sorter longer than the tokens take to quantise.
+const TALLYING_SORTERS: usize = 16;
 /// Weights to pull into L2 during the sort: about what memory delivers before the first GEMM asks for any.
 const FETCHED_BYTES: usize = 14 << 20;
 
@@ -34,6 +35,7 @@ pub struct PrepareArgs {
     weight_of_row: u64,
     row_of_slot: u64,
     counters: u64,
+    tallies: u64,
     panels: u64,
     token_count: u32,
     columns: u32,
@@ -42,7 +44,7 @@ pub struct PrepareArgs {
     experts: u32,
     filter_kind: u32,
     filter_len: u32,
-    tile_rows: u32,
+    tile_shift: u32,
     granule: u32,
     sorters: u32,
     counter_count: u32,
@@ -50,7 +52,7 @@ pub struct PrepareArgs {
     fetches: u32,
     panel_bytes: u32,
     expert_panels: u32,
-    padding: u32,
+    only_tallies: u32,
 }
 
 /// The twin of `Args` in `schedule.cuh`.
@@ -109,10 +111,11 @@ pub struct CombineArgs {
     padding: u32,
 }
 
-/// The addresses of one chunk's operands.
+/// One chunk's sizes, and the addresses of its operands.
 #[derive(Clone, Copy)]
 struct Chunk {
     tokens: usize,
+    slots: usize,
     x: u64,
     topk_weight: u64,
     topk_ids: u64,
@@ -140,7 +143,7 @@ impl Plan {
     pub fn new(context: &'static Context, spec: &MoeSpec, pair: Pair) -> Result<Self> {
         pack::check(&spec.layout)?;
         let (first, folded) = (pair.0[0], spec.layout.folded);
-        let scheme = Scheme::new(&spec.problem, folded, first.libtype);
+        let scheme = Scheme::new(&spec.problem, folded, &first);
         let kernels = context.functions(&pair.sources(&spec.problem, folded))?;
         Ok(Self {
             context,
@@ -161,7 +164,7 @@ impl Plan {
     fn prepare(&self, chunk: &Chunk) -> (PrepareArgs, Geometry) {
         let (problem, at, base, blocks) =
             (&self.spec.problem, &self.workspace, chunk.workspace, self.matrices[0].blocks);
-        let sorters = (chunk.tokens * problem.topk).div_ceil(SLOTS_PER_SORTER).min(MOST_SORTERS);
+        let sorters = chunk.slots.div_ceil(SLOTS_PER_SORTER).min(MOST_SORTERS);
         let (filter_kind, filter_len) = match self.spec.filter {
             ExpertFilter::None => (0, 0),
             ExpertFilter::Mask(len) => (1, len),
@@ -173,7 +176,7 @@ impl Plan {
         // With tall tiles, what was fetched would leave L2 before its turn.
         let fetched_bytes =
             if self.tile_rows <= 64 && self.context.chip.arch == Arch::HOPPER { FETCHED_BYTES } else { 0 };
-        let fetches = (fetched_bytes / panel_bytes).min(chunk.tokens * problem.topk * expert_panels);
+        let fetches = (fetched_bytes / panel_bytes).min(chunk.slots * expert_panels);
         let fetchers = fetches.div_ceil(8).min(self.context.chip.sms);
         let args = PrepareArgs {
             panels: chunk.weights + gate_up.panels,
@@ -193,6 +196,7 @@ impl Plan {
             weight_of_row: base + at.weight_of_row,
             row_of_slot: base + at.row_of_slot,
             counters: base + at.counters,
+            tallies: if sorters >= TALLYING_SORTERS { base + at.tallies } else { 0 },
             token_count: chunk.tokens as u32,
             columns: problem.model_dim as u32,
             blocks: blocks as u32,
@@ -200,11 +204,11 @@ impl Plan {
             experts: problem.expert as u32,
             filter_kind,
             filter_len: filter_len as u32,
-            tile_rows: self.tile_rows as u32,
+            tile_shift: self.tile_rows.ilog2(),
             sorters: sorters as u32,
             granule: self.granule as u32,
-            counter_count: at.parts as u32 + 1,
-            padding: 0,
+            counter_count: at.counter_count() as u32,
+            only_tallies: 0,
         };
         let ctas = sorters + fetchers + (chunk.tokens * blocks).div_ceil(32);
         (args, Geometry { shared_bytes: 4 * (10 * problem.expert + filter_len), ..Geometry::new(ctas, 256) })
@@ -229,14 +233,14 @@ impl Plan {
             out_scales: base + at.intermediate_scales,
             partials: base + at.partials,
             counters: base + at.counters,
-            tickets: base + at.counters + 4 * at.parts as u64,
+            tickets: base + at.tickets(index + tiles.start / at.slice_tiles),
             row_tiles: tiles.len() as u32,
             blocks: matrix.blocks as u32,
             limit: self.spec.limit(),
             alpha,
             up_offset,
             expert_tiles: matrix.row_tiles as u32,
-            plane_rows: (chunk.tokens * problem.topk) as u32,
+            plane_rows: chunk.slots as u32,
             padding: 0,
         }
     }
@@ -245,14 +249,14 @@ impl Plan {
         let (problem, at) = (&self.spec.problem, &self.workspace);
         let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
         // With CTAs enough to spare, a warp reads its routing once for several planes.
-        let planes_each = if chunk.tokens >= 8192 { 4 } else { 1 };
+        let planes_each = if chunk.tokens >= 8192 { 2 } else { 1 };
         let args = CombineArgs {
             results: chunk.workspace + at.results,
             row_of_slot: chunk.workspace + at.row_of_slot,
             weights: if problem.doweight_stage1 { 0 } else { chunk.topk_weight },
             out: chunk.out + 2 * columns.start as u64,
             token_count: chunk.tokens as u32,
-            plane_rows: (chunk.tokens * problem.topk) as u32,
+            plane_rows: chunk.slots as u32,
             out_chunks: (columns.len() / 8) as u32,
             out_pitch: (problem.model_dim / 8) as u32,
             planes_each: planes_each as u32,
@@ -283,14 +287,17 @@ impl Plan {
                 self.level
                     .map_or(Ok(()), |level| level.launch(stream, &Geometry::new(rows.div_ceil(8), 256), &[], &args))
             };
+            if prepare.tallies != 0 {
+                let sorters = Geometry { grid: [prepare.sorters as usize, 1], ..geometry };
+                self.prepare.launch(stream, &sorters, &[], &PrepareArgs { only_tallies: 1, ..prepare })?;
+            }
             self.prepare.launch(stream, &geometry, &[], &prepare)?;
             level(at.tokens, at.token_scales, chunk.tokens, gate_up, [gate_up.blocks, 1])?;
             self.gemms[0].launch(stream, &self.geometries[0], &[], &self.gemm(chunk, 0, &(0..gate_up.row_tiles)))?;
             if stages == Stages::First {
                 return Ok(());
             }
-            let slots = chunk.tokens * self.spec.problem.topk;
-            level(at.intermediate, at.intermediate_scales, slots, down, [1, slots])?;
+            level(at.intermediate, at.intermediate_scales, chunk.slots, down, [1, chunk.slots])?;
             for first in (0..down.row_tiles).step_by(at.slice_tiles) {
                 let tiles = first..down.row_tiles.min(first + at.slice_tiles);
                 self.gemms[1].launch(stream, &self.geometries[1], &[], &self.gemm(chunk, 1, &tiles))?;
@@ -313,8 +320,10 @@ impl MoePlan for Plan {
         let filter_name = if matches!(self.spec.filter, ExpertFilter::Mask(_)) { "expert_mask" } else { "expert_map" };
         for first in (0..problem.token).step_by(chunk_tokens) {
             let (values_at, slots_at) = ((first * problem.model_dim * 2) as u64, (first * problem.topk * 4) as u64);
+            let tokens = chunk_tokens.min(problem.token - first);
             let chunk = Chunk {
-                tokens: chunk_tokens.min(problem.token - first),
+                tokens,
+                slots: tokens * problem.topk,
                 x: aligned("x", args.x, 16)? + values_at,
                 topk_weight: aligned("topk_weight", args.topk_weight, 4)? + slots_at,
                 topk_ids: aligned("topk_ids", args.topk_ids, 4)? + slots_at,

@@ -2,7 +2,8 @@
 // The last `fetchers` keep memory busy meanwhile, and the rest quantise tokens.
 //
 // Order    The sort is stable, so a slot's row, and with it the order of its sums, depends on the routing alone.
-//          Each sorter counts all slots, and places only its own run of them. None waits for another.
+//          Each sorter places its own run of the slots, and none waits for another. So it counts all the others' too,
+//          unless they are so many that a launch of the sorters alone, with `only_tallies`, has done that before.
 // PDL      Nothing is touched before the wait.
 #include "routing.cuh"
 #include "tokens.cuh"
@@ -21,12 +22,13 @@ struct Args {
   float* weight_of_row;
   int* row_of_slot;  // -1 for a slot with no local expert
   u32* counters;     // of split K and of tickets, cleared here
+  u32* tallies;      // [sorter][expert], or null
   const u8* panels;  // the first GEMM's
   u32 token_count, columns, blocks, topk, experts;
   u32 filter_kind, filter_len;
-  u32 tile_rows, granule;  // a tile's most rows, and the steps in which its cost rises
+  u32 tile_shift, granule;  // log2 of a tile's most rows; and the steps in which its cost rises, a power of two
   u32 sorters, counter_count;
-  u32 fetchers, fetches, panel_bytes, expert_panels, padding;
+  u32 fetchers, fetches, panel_bytes, expert_panels, only_tallies;
 };
 static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
@@ -71,7 +73,7 @@ INLINE void lay_out(const Args& args, u32* counts) {
     UNROLLED_FOR (u32 part = 0; part < WARPS + 2; part++) rows += counts[part * experts + expert];
     return rows;
   };
-  auto tiles_for = [&](u32 rows) { return (rows + args.tile_rows - 1) / args.tile_rows; };
+  auto tiles_for = [&](u32 rows) { return (rows + (1 << args.tile_shift) - 1) >> args.tile_shift; };
   u64 mine = 0;
   for (u32 expert = first; expert < end; expert++) mine += u64(tiles_for(rows_of(expert))) << 32 | rows_of(expert);
   const u64 before = sum_before(mine);
@@ -80,8 +82,7 @@ INLINE void lay_out(const Args& args, u32* counts) {
     const u32 rows = rows_of(expert), tiles = tiles_for(rows);
     if (blockIdx.x == 0 && rows) {
       // Even tiles: none is left with a few rows that cost a whole pass over the weights.
-      const u32 size =
-          min(args.tile_rows, ((rows + tiles - 1) / tiles + args.granule - 1) / args.granule * args.granule);
+      const u32 size = tiles == 1 ? rows : min(1 << args.tile_shift, (rows - 1) / tiles + args.granule & -args.granule);
       auto rows_in = [&](u32 i) { return min(size, rows - i * size); };
       for (u32 i = 0; i < tiles; i++) {
         const u32 kin = (i ^ 1) < tiles ? Tile::kin_of(tiles, Tile::FIRST + i % 2, rows_in(i ^ 1))
@@ -96,6 +97,30 @@ INLINE void lay_out(const Args& args, u32* counts) {
     }
   }
   if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) *args.tile_count = tile;
+}
+
+INLINE void write_tally(const Args& args, const u32* counts) {
+  ROLLED_FOR (u32 expert = threadIdx.x; expert < args.experts; expert += THREADS) {
+    u32 rows = 0;
+    UNROLLED_FOR (u32 warp = 0; warp < WARPS; warp++) rows += counts[(1 + warp) * args.experts + expert];
+    args.tallies[blockIdx.x * args.experts + expert] = rows;
+  }
+}
+// Counts the slots before this sorter's and after them.
+INLINE void read_tallies(const Args& args, u32* counts) {
+  constexpr int IN_FLIGHT = 16;
+  ROLLED_FOR (u32 expert = threadIdx.x; expert < args.experts; expert += THREADS) {
+    u32 before = 0, after = 0;
+    ROLLED_FOR (u32 first = 0; first < args.sorters; first += IN_FLIGHT) {
+      u32 rows[IN_FLIGHT];
+      UNROLLED_FOR (u32 i = 0; i < IN_FLIGHT; i++)
+        rows[i] = load_fresh_if(first + i < args.sorters, args.tallies + ((first + i) * args.experts + expert));
+      scheduling_fence();
+      UNROLLED_FOR (u32 i = 0; i < IN_FLIGHT; i++)
+        before += first + i < blockIdx.x ? rows[i] : 0, after += first + i > blockIdx.x ? rows[i] : 0;
+    }
+    counts[expert] = before, counts[(1 + WARPS) * args.experts + expert] = after;
+  }
 }
 
 INLINE void sort(const Args& args) {
@@ -123,10 +148,15 @@ INLINE void sort(const Args& args) {
     for (u32 i = threadIdx.x; i < args.counter_count; i += THREADS) args.counters[i] = 0;
   if (args.filter_kind != NO_FILTER) read_filter(args, local);
   __syncthreads();
-  count.operator()<32>(0, threadIdx.x, min(first, slots), THREADS);
-  count.operator()<4>(1 + warp, own + lane, own_end, 32);
-  count.operator()<32>(1 + WARPS, first + WARPS * per_warp + threadIdx.x, slots, THREADS);
+  count.operator()<8>(1 + warp, own + lane, own_end, 32);
+  if (!args.tallies) {
+    count.operator()<32>(0, threadIdx.x, min(first, slots), THREADS);
+    count.operator()<32>(1 + WARPS, first + WARPS * per_warp + threadIdx.x, slots, THREADS);
+  } else if (!args.only_tallies) {
+    read_tallies(args, counts);
+  }
   __syncthreads();
+  if (args.only_tallies) return write_tally(args, counts);
   lay_out(args, counts);
   __syncthreads();
 

@@ -20,6 +20,9 @@ static_assert(MAIL_AT + 4 * SLOTS == SHARED_BYTES, "the host and the kernel disa
 // Where a token's scale lies among a tile's, so that one load gives a lane those of four of its accumulators' columns.
 INLINE u32 scale_at(u32 token) { return (token / 16 * 16 + token % 8 / 2 * 4 + token / 8 % 2 * 2 + token % 2) * 4; }
 
+// How far apart a stage has the planes of a tile's tokens. Two terms make one MMA, so no unused rows lie between them.
+INLINE u32 plane_pitch(u32 rows) { return (TERMS == 2 && TOKENS > 8 ? (rows + 7) / 8 * 8 : TOKENS) * 128; }
+
 INLINE Ring after(Ring ring, bool moves = true) {
   if (moves) ring.next(STAGES);
   return ring;

@@ -1,9 +1,10 @@
 // What both GEMMs of a MoE are given, and how their CTAs share the work out.
 //
-// An item is one tile of tokens times one tile of 256 weight rows. The second GEMM deals its short items round robin.
-// The first hands them out by ticket: items that share weights then start together, and find them in L2. Those that
-// would make a partial last round are instead cut along K into equal runs, which go first, so that every SM streams
-// weights to the end however few the tokens. Tickets decide only where an item runs, and so change no bit.
+// An item is one tile of tokens times one tile of 256 weight rows. Items go by ticket: those that share weights then
+// start together, and find them in L2, and slower SMs take fewer. Tickets decide only where an item runs, and so change
+// no bit. In the first GEMM, items that would make a partial last round are instead cut along K into equal runs, which
+// go first, so that every SM streams weights to the end however few the tokens. The second GEMM's items are short, so
+// it draws for the one after next; or with small tiles, which memory paces, it goes round robin.
 //
 // With RANKS = 2, a cluster takes two items at a time, in step. Two tiles of one expert take the same weights, which
 // then leave L2 once for both; a tile with no partner takes two tiles of weights. Their number must be even.
@@ -49,14 +50,16 @@ class Schedule {
   const u32 cta = blockIdx.x / RANKS, ctas = gridDim.x / RANKS, rank = blockIdx.x % RANKS;
   const u32 per_tile = args.row_tiles / RANKS;
   u32 whole;                // items that one CTA does alone
-  u32 ticket = cta - ctas;  // the next of them, less those that CTAs start with
+  u32 ticket = cta - ctas;  // the next to be drawn, less the STAGE rounds that CTAs start with
   bool drawing = false;
   u32 units = 0, sharers = 0;  // K blocks of the other items, and the CTAs that they are dealt to
   u32 unit = 0, unit_end = 0;
-  Tile coming;  // the second GEMM reads each tile an item ahead
+  u32 coming_index;  // the second GEMM reads each tile an item ahead
+  Tile coming;
 
   INLINE u32 owner(u32 of_unit) const { return ((of_unit + 1) * sharers - 1) / units; }
   INLINE void read_ahead(u32 index) {
+    coming_index = index;
     if (index < whole) coming = load_fresh(args.tiles + index / per_tile);
   }
 
@@ -73,12 +76,12 @@ class Schedule {
     if (cta < sharers) unit = cta * units / sharers, unit_end = (cta + 1) * units / sharers;
   }
 
-  // Whether the item after the current one goes by ticket. If none is given, it goes round robin.
-  INLINE bool wants_ticket() const { return STAGE == 1 && drawing; }
+  // Whether a ticket is due during the current item. If none is given, items go round robin.
+  INLINE bool wants_ticket() const { return (STAGE == 1 || TOKENS > 32) && drawing; }
   INLINE u32& next_ticket() { return ticket; }
 
   INLINE bool next(Item& item) {
-    u32 index = ticket + ctas;
+    u32 index = STAGE == 1 ? ticket + ctas : coming_index;
     if (unit < unit_end) {
       const u32 shared_item = unit / args.blocks, start = shared_item * args.blocks, first = owner(start);
       index = whole + shared_item;
@@ -90,11 +93,11 @@ class Schedule {
     } else {
       if (index >= whole) return false;
       item.first_block = 0, item.blocks = args.blocks, item.parts = 1, item.part_at = item.first_at = 0;
-      ticket = index, drawing = whole > ctas;
+      ticket += ctas, drawing = whole > STAGE * ctas;
     }
     item.tile = STAGE == 2 ? coming : load_fresh(args.tiles + index / per_tile);
     item.row_tile = index % per_tile;
-    if (STAGE == 2) read_ahead(index + ctas);
+    if (STAGE == 2) read_ahead(ticket + ctas);
     if (!item.shares_weights()) {
       item.row_tile = item.row_tile * RANKS + rank;
     } else {

@@ -1,8 +1,12 @@
 //! The forms that weights and tokens take on their way into the MMAs.
 
-use tilehone_core::{ActivationFormat, Dtype, Libtype, MoeProblem, WeightFormat};
+use tilehone_core::{ActivationFormat, BLOCK, Dtype, Libtype, MoeProblem, WeightFormat};
 
+use super::Config;
 use crate::runtime::Source;
+
+/// The tallest tiles whose bf16 tokens go in two terms. Taller ones would lack the registers.
+const MOST_ROWS_IN_TWO_TERMS: usize = 32;
 
 /// How packed weights are stored; see `panel.cuh`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,6 +27,12 @@ impl Panels {
             .map(move |folded| Self { format, folded })
     }
 
+    /// An expert's panels in each GEMM: its tiles of rows, and its K blocks. The first has gate and up in each tile.
+    pub const fn counts(model_dim: usize, inter_dim: usize) -> [[usize; 2]; 2] {
+        let inter_blocks = inter_dim.div_ceil(BLOCK);
+        [[inter_blocks, model_dim.div_ceil(BLOCK)], [model_dim.div_ceil(Self::ROWS), inter_blocks]]
+    }
+
     pub const fn bytes(self) -> usize {
         match (self.format, self.folded) {
             (WeightFormat::Fp8, _) | (WeightFormat::Mxfp8, true) => 32768,
@@ -40,30 +50,39 @@ impl Panels {
     }
 }
 
-/// A problem's arithmetic on one libtype; see `tokens.cuh`.
+/// A problem's arithmetic in one kernel; see `tokens.cuh`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Scheme {
     pub panels: Panels,
     activations: ActivationFormat,
     dtype: Dtype,
     libtype: Libtype,
+    two_terms: bool,
 }
 
 impl Scheme {
-    pub const fn new(problem: &MoeProblem, folded: bool, libtype: Libtype) -> Self {
-        let panels = Panels { format: problem.weights, folded };
-        Self { panels, activations: problem.activations, dtype: problem.dtype, libtype }
+    pub fn new(problem: &MoeProblem, folded: bool, config: &Config) -> Self {
+        let (MoeProblem { weights: format, activations, dtype, .. }, libtype) = (*problem, config.libtype);
+        let in_bf16 = activations == ActivationFormat::Unquantized && dtype == Dtype::Bf16;
+        let two_terms = in_bf16 && folded && libtype == Libtype::Wgmma && config.tokens <= MOST_ROWS_IN_TWO_TERMS;
+        Self { panels: Panels { format, folded }, activations, dtype, libtype, two_terms }
     }
 
     /// Whether the MMAs are 16-bit. They are for unfolded scales too, which only bf16 can hold.
     pub fn wide(self) -> bool {
         let unfolded = self.panels.format != WeightFormat::Fp8 && !self.panels.folded;
-        self.libtype == Libtype::Mma || self.activations == ActivationFormat::Unquantized || unfolded
+        let in_16_bits = self.activations == ActivationFormat::Unquantized && !self.two_terms;
+        self.libtype == Libtype::Mma || in_16_bits || unfolded
+    }
+
+    /// How many e4m3 values stand for one of a token's, if the MMAs are not wide.
+    pub const fn terms(self) -> usize {
+        if self.two_terms { 2 } else { 1 }
     }
 
     /// Bytes of 128 values of a token.
     pub fn block_bytes(self) -> usize {
-        if self.wide() { 256 } else { 128 }
+        if self.wide() { 256 } else { 128 * self.terms() }
     }
 
     /// Whether `wgmma` takes the weights from registers.
@@ -79,6 +98,7 @@ impl Scheme {
             .define("ACTIVATIONS", self.activations as usize)
             .define("DTYPE", self.dtype as usize)
             .define("WIDE", self.wide())
+            .define("TERMS", self.terms())
             .define("MMA_TYPE", (if keeps_dtype { self.dtype } else { Dtype::Bf16 }) as usize)
             .define("PERMUTED", self.libtype == Libtype::Wgmma && self.decodes())
             .define("SOFT_FP8", self.libtype == Libtype::Mma)

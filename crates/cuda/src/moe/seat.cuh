@@ -24,3 +24,9 @@ struct TokenScales {
   }
   INLINE float operator[](int accumulator) const { return scales[accumulator / 4 * 2 + accumulator % 2]; }
 };
+
+// Accumulator i of a block's sums for WIDTH tokens. Their second terms, if any, were multiplied as WIDTH more tokens.
+template <int WIDTH>
+INLINE float both_terms(const float* part, int i) {
+  return TERMS == 1 ? part[i] : fmaf(part[WIDTH / 2 + i], 1 / SECOND_TERM_LIFT, part[i]);
+}

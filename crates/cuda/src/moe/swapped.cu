@@ -1,10 +1,12 @@
-// Either GEMM of a MoE with weights on wgmma's 64-row side, two passes per warpgroup. A tile's tokens are the MMA's
-// width, which is chosen per tile. 8-bit weights are read from shared memory; others are decoded in registers.
+// Either GEMM of a MoE with weights on wgmma's 64-row side, two passes per warpgroup. A tile's tokens, and their second
+// terms if any, are the MMA's width, which is chosen per tile. Weights are read from shared memory if the MMAs take
+// them as they are, and otherwise decoded in registers.
 #include "decoded.cuh"
 
 constexpr bool DECODES = WIDE || FORMAT == MXFP4;
 static_assert(DECODES == PERMUTED && !(WIDE && FORMAT == FP8) && (WIDE || !HAS_GROUP_SCALES), "no such scheme");
 static_assert(RANKS == 1, "descriptors here take no account of a cluster");
+static_assert(TERMS == 1 || !BIG, "the second terms follow the first at the next multiple of 8 rows");
 static_assert(!ROW_SCALES || (DECODES && !WIDE), "only 4-bit weights take levelled tokens");
 
 // FP8 MMAs accumulate in fewer bits than f32, so each block is multiplied apart and then added, with its scales.
@@ -13,26 +15,26 @@ INLINE void multiply_from_shared(Totals& total, const Seat& seat, Ring& ring, u3
   ROLLED_FOR (u32 block = 0; block < blocks; block++, ring.next(STAGES)) {
     const u32 tokens = seat.base / 16 + (TOKENS_AT + ring.stage * TOKEN_BYTES) / 16;
     const u32 weights = seat.base / 16 + (PANELS_AT + ring.stage * PANEL_BYTES) / 16 + seat.warp / 4 * 512;
-    float part[2][WIDTH / 2];
+    float part[2][TERMS * WIDTH / 2];
     TokenScales<WIDTH> scales;
     seat.acquire(ring);
     const float2 of_weights =
         FORMAT == FP8 ? *shared_address<float2>(seat.scales_of(ring) + TOKEN_SCALE_BYTES) : make_float2(1, 1);
     scales.load(seat, seat.scales_of(ring));
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
-      pin<WIDTH / 2>(part[pass]);
+      pin<TERMS * WIDTH / 2>(part[pass]);
       wgmma_fence();
       UNROLLED_FOR (int k = 0; k < 4; k++)
-        Wgmma<WIDTH>::e4m3(part[pass], descriptor(weights + pass * 1024, k), descriptor(tokens, k), k);
+        Wgmma<TERMS * WIDTH>::e4m3(part[pass], descriptor(weights + pass * 1024, k), descriptor(tokens, k), k);
       wgmma_commit();
     }
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
       wgmma_wait(1 - pass);
-      pin<WIDTH / 2>(part[pass]);
+      pin<TERMS * WIDTH / 2>(part[pass]);
       if (pass == 1) seat.release(ring);
       const float of_rows = (STAGE == 1 ? pass : seat.warp / 4) ? of_weights.y : of_weights.x;
       UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++)
-        total[pass][i] = fmaf(scales[i] * of_rows, part[pass][i], total[pass][i]);
+        total[pass][i] = fmaf(scales[i] * of_rows, both_terms<WIDTH>(part[pass], i), total[pass][i]);
       pin<WIDTH / 2>(total[pass]);
     }
   }

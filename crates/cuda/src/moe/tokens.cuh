@@ -3,6 +3,8 @@
 // Macros   ACTIVATIONS, what the reference quantises to. DTYPE, the operator's type.
 //          WIDE = 0: e4m3 with an f32 scale per block. MX scales are folded in, relative to the block's largest.
 //          WIDE = 1: MMA_TYPE. MX values are dequantised, which bf16 holds exactly; FP8 keeps its scale.
+//          TERMS = 2: bf16 tokens as the sum of two e4m3 terms, a plane each, with one scale per block. That is exact
+//          down to 2^-13 of the block's largest value, and spares the weights their decoding to 16 bits.
 //          PERMUTED: word i of group q stands at word 4i + q of its block, so that the lane which feeds a warpgroup
 //          MMA the k of q holds one whole group of weights.
 #pragma once
@@ -10,8 +12,10 @@
 
 enum Activations { AS_FP8, AS_MXFP8, AS_MXFP4, UNQUANTIZED };
 
-constexpr u32 BLOCK_PLANES = WIDE ? 2 : 1, BLOCK_BYTES = 128 * BLOCK_PLANES;
+constexpr u32 BLOCK_PLANES = WIDE ? 2 : TERMS, BLOCK_BYTES = 128 * BLOCK_PLANES;
 constexpr bool HAS_TOKEN_SCALES = !WIDE || ACTIVATIONS == AS_FP8;
+constexpr float SECOND_TERM_LIFT = 16;  // what the first term leaves is at most a sixteenth of it
+static_assert(TERMS == 1 || (ACTIVATIONS == UNQUANTIZED && DTYPE == BF16 && !WIDE), "two terms hold only 8 bits");
 
 // Where a token's block goes: each 128 bytes of it lie `pitch` after the last, and their chunks are swizzled.
 struct Place {
@@ -36,6 +40,10 @@ INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) 
     if (WIDE)
       UNROLLED_FOR (int i = 0; i < 16; i++)
         v[i / 4][i % 4] = round_to_e4m3(fmaxf(fminf(v[i / 4][i % 4], 448.f), -448.f));
+  } else if constexpr (TERMS == 2) {
+    const u32 exponent = mx_scale<false>(largest_in_eight_lanes(largest_of(v)));
+    scale = e8m0_value(exponent);
+    UNROLLED_FOR (int i = 0; i < 16; i++) v[i / 4][i % 4] *= power_of_two(127 - int(exponent));
   } else if constexpr (ACTIVATIONS != UNQUANTIZED) {
     constexpr bool FP4 = ACTIVATIONS == AS_MXFP4;
     constexpr int HEADROOM = FP4 ? 6 : 0;  // binades from e2m1's top up to e4m3's
@@ -53,17 +61,18 @@ INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) 
   if (!live) return;
   if (HAS_TOKEN_SCALES && lane == 0) *scale_to = scale;
 
-  constexpr int WORDS = WIDE ? 2 : 1;
-  u32 words[WORDS][4];
-  UNROLLED_FOR (int group = 0; group < 4; group++) {
-    UNROLLED_FOR (int i = 0; i < WORDS; i++)
-      words[i][group] = WIDE ? pack_pair(MMA_TYPE, v[group][2 * i], v[group][2 * i + 1]) : e4m3_codes(v[group]);
-    if constexpr (FOLDS_CODES)
-      words[0][group] = lower_e4m3(words[0][group], pack_pair(F16, factors[group], factors[group]));
-    if (!PERMUTED && WIDE) to.at<uint2>(64 * group + 8 * lane) = make_uint2(words[0][group], words[WORDS - 1][group]);
-    if (!PERMUTED && !WIDE) to.at<u32>(32 * group + 4 * lane) = words[0][group];
+  UNROLLED_FOR (int i = 0; i < BLOCK_PLANES; i++) {
+    u32 words[4];
+    UNROLLED_FOR (int group = 0; group < 4; group++) {
+      if (TERMS == 2 && i == 1)
+        UNROLLED_FOR (float& value : v[group]) value = (value - round_to_e4m3(value)) * SECOND_TERM_LIFT;
+      words[group] = WIDE ? pack_pair(MMA_TYPE, v[group][2 * i], v[group][2 * i + 1]) : e4m3_codes(v[group]);
+      if constexpr (FOLDS_CODES)
+        words[group] = lower_e4m3(words[group], pack_pair(F16, factors[group], factors[group]));
+      if (!PERMUTED) to.at<u32>(WIDE ? 64 * group + 8 * lane + 4 * i : 128 * i + 32 * group + 4 * lane) = words[group];
+    }
+    if (PERMUTED)
+      to.at<uint4>(WIDE ? 32 * lane + 16 * i : 128 * i + 16 * lane) =
+          make_uint4(words[0], words[1], words[2], words[3]);
   }
-  if (PERMUTED)
-    UNROLLED_FOR (int i = 0; i < WORDS; i++)
-      to.at<uint4>(16 * (WORDS * lane + i)) = make_uint4(words[i][0], words[i][1], words[i][2], words[i][3]);
 }

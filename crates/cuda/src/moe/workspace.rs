@@ -1,6 +1,6 @@
 //! Where a MoE call keeps what passes between its launches, and how many tokens and columns it takes at a time.
 
-use tilehone_core::{BLOCK, MoeProblem};
+use tilehone_core::MoeProblem;
 
 use super::Scheme;
 use super::scheme::Panels;
@@ -9,9 +9,12 @@ use crate::runtime::Regions;
 
 /// The most that a call uses, less room for the regions that do not grow with the tokens.
 const LIMIT: usize = 1_950_000_000;
-/// Bounds the sort, whose every CTA counts all slots.
+/// Bounds the slots that one CTA of the sort places.
 const MOST_SLOTS: usize = 1 << 19;
+pub const MOST_SORTERS: usize = 32;
 const MOST_SLICES: usize = 4;
+/// A call launches the first GEMM once, and the second for each slice.
+const MOST_GEMMS: usize = 1 + MOST_SLICES;
 
 /// Offsets in bytes. See `schedule.cuh` for what each region holds.
 #[derive(Debug, Clone, Copy)]
@@ -20,10 +23,11 @@ pub struct Workspace {
     /// Tiles of output columns that the second GEMM and the sum take at a time.
     pub slice_tiles: usize,
     pub tile_count: u64,
-    /// `parts` counters of split K, then that of the tickets.
+    /// `parts` counters of split K, then one for each GEMM launch's tickets.
     pub counters: u64,
     /// Places for partial sums, and as many counters: one per CTA and per item that CTAs share.
     pub parts: usize,
+    pub tallies: u64,
     pub tiles: u64,
     pub token_of_row: u64,
     pub weight_of_row: u64,
@@ -40,8 +44,8 @@ pub struct Workspace {
 
 impl Workspace {
     pub fn new(chip: Chip, problem: &MoeProblem, scheme: Scheme, tile_rows: usize) -> Self {
-        let (model_blocks, inter_blocks) = (problem.model_dim.div_ceil(BLOCK), problem.inter_dim.div_ceil(BLOCK));
-        let (block_bytes, row_tiles) = (scheme.block_bytes(), problem.model_dim.div_ceil(Panels::ROWS));
+        let [[_, model_blocks], [row_tiles, inter_blocks]] = Panels::counts(problem.model_dim, problem.inter_dim);
+        let block_bytes = scheme.block_bytes();
         let most_tokens = |slice_tiles: usize| {
             let kept_bytes = problem.topk * (inter_blocks * (block_bytes + 4) + 16);
             let passing_bytes = (problem.topk * slice_tiles * 2 * Panels::ROWS).max(model_blocks * (block_bytes + 4));
@@ -58,7 +62,8 @@ impl Workspace {
         let (slots, parts) = (chunk_tokens * problem.topk, if tile_rows <= 32 { 3 } else { 2 } * chip.sms);
 
         let mut regions = Regions::default();
-        let (tile_count, counters) = (regions.take(4), regions.take(4 * (parts + 1)));
+        let (tile_count, counters) = (regions.take(4), regions.take(4 * (parts + MOST_GEMMS)));
+        let tallies = regions.take(4 * MOST_SORTERS * problem.expert);
         let tiles = regions.take(16 * (slots / tile_rows + problem.expert));
         let [token_of_row, weight_of_row, row_of_slot] = [(); 3].map(|()| regions.take(4 * slots));
         let intermediate = regions.take(slots * inter_blocks * block_bytes);
@@ -74,6 +79,7 @@ impl Workspace {
             tile_count,
             counters,
             parts,
+            tallies,
             tiles,
             token_of_row,
             weight_of_row,
@@ -86,5 +92,14 @@ impl Workspace {
             partials,
             bytes: if problem.token == 0 { 0 } else { regions.bytes.max(second.bytes) },
         }
+    }
+
+    pub const fn counter_count(&self) -> usize {
+        self.parts + MOST_GEMMS
+    }
+
+    /// The counter that a chunk's `nth` GEMM launch draws its tickets from.
+    pub const fn tickets(&self, nth: usize) -> u64 {
+        self.counters + 4 * (self.parts + nth) as u64
     }
 }

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use sha2::{Digest, Sha256};
 use tilehone_core::{
-    Dtype, ExpertLayout, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem, Target, WeightFormat,
-    WeightLayout,
+    ActivationFormat, Dtype, ExpertLayout, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem,
+    Target, WeightFormat, WeightLayout,
 };
 
 use super::{chip, h100, moe, schemes};
@@ -117,10 +117,24 @@ fn every_ring_fits_shared_memory() {
         fused::REGISTRY.configs.iter().flat_map(|config| schemes().into_iter().map(move |p| (config, p)))
     {
         for folded in [false, problem.weights != WeightFormat::Fp8] {
-            let scheme = Scheme::new(&problem, folded, config.libtype);
+            let scheme = Scheme::new(&problem, folded, config);
             assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");
             assert!(config.geometry(chip(), &problem, scheme).shared_bytes <= SHARED_LIMIT);
         }
+    }
+}
+
+#[test]
+fn only_bf16_tokens_in_small_tiles_of_folded_weights_go_in_two_terms() {
+    let terms = |problem: &MoeProblem, folded| {
+        let firsts = fused::REGISTRY.configs.iter().filter(|config| config.stage == 1);
+        firsts.map(|config| Scheme::new(problem, folded, config).terms()).collect::<Vec<_>>()
+    };
+    for problem in schemes() {
+        let in_16_bits = problem.activations == ActivationFormat::Unquantized;
+        assert_eq!(terms(&problem, true), if in_16_bits { [2, 2, 2, 1, 1, 1, 1] } else { [1; 7] });
+        assert_eq!(terms(&problem, false), [1; 7]);
+        assert_eq!(terms(&MoeProblem { dtype: Dtype::F16, ..problem }, true), [1; 7]);
     }
 }
 
@@ -169,13 +183,16 @@ proptest! {
 
     #[test]
     fn a_moe_stays_within_2_gb_at_any_token_count(problem in moe_problem(), config in select(fused::REGISTRY.configs.clone())) {
-        let scheme = Scheme::new(&problem, true, config.libtype);
+        let scheme = Scheme::new(&problem, true, &config);
         let workspace = Workspace::new(chip(), &problem, scheme, config.tokens);
         prop_assert!(workspace.bytes < 2_000_000_000, "{workspace:?}");
         prop_assert!((1..=problem.token).contains(&workspace.chunk_tokens));
         // A cluster takes two tiles of weights at a time, so every slice of them must be even.
         let ranks = fused::Config { stage: 2, ..config }.ranks(&problem, scheme);
         prop_assert_eq!([workspace.slice_tiles % ranks, problem.model_dim.div_ceil(256) % ranks], [0, 0]);
+        // Each slice's launch has a counter of its own, which the sort clears.
+        let last_counter = workspace.tickets(problem.model_dim.div_ceil(256).div_ceil(workspace.slice_tiles));
+        prop_assert!(last_counter < workspace.counters + 4 * workspace.counter_count() as u64);
         // The results may take the place of the tokens, but never of the intermediate that they are made from.
         let intermediate_end = workspace.intermediate_scales as usize + workspace.chunk_tokens * problem.topk * problem.inter_dim.div_ceil(128) * 4;
         prop_assert!(workspace.results.min(workspace.tokens) as usize >= intermediate_end);
