@@ -112,3 +112,32 @@ impl Walk {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn the_reciprocals_divide_every_tile_exactly(
+            walk in select(Walk::banded().chain(Walk::snakes()).collect::<Vec<_>>()),
+            tall in 1..=4096usize, wide in 1..=8192usize, clusters in 1..=132usize, token_bits in 13..=24u32,
+            anywhere: u32,
+        ) {
+            let Bands { reciprocals, tiles, across, along, size } = walk.bands([tall, wide], clusters, 1usize << token_bits);
+            prop_assert_eq!([tiles, across * along], [(tall * wide) as u32; 2]);
+            for (reciprocal, divisor) in reciprocals.into_iter().zip([size * along, size, (across % size).max(1)]) {
+                let multiple = anywhere % tiles / divisor * divisor;
+                for tile in [0, multiple.saturating_sub(1), multiple, anywhere % tiles, tiles - 1] {
+                    // As `Divisor::quotient` in `tile_layout.cuh`.
+                    prop_assert_eq!((u128::from(tile + 1) * u128::from(reciprocal)) >> 64, u128::from(tile / divisor));
+                }
+            }
+        }
+    }
+}
