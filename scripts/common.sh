@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the scripts beside it, from the repository's root.
+# Sourced by the scripts beside it. Relative paths are from the repository's root.
 
 # shellcheck disable=SC2034
 target=${CARGO_TARGET_DIR:-target}
@@ -11,6 +11,13 @@ die() {
 
 step() {
   printf '\n== [%d s] %s\n' "$SECONDS" "$*" >&2
+}
+
+# help_if_asked SCRIPT ARGUMENT: for -h or --help, prints the script's opening comment and exits.
+help_if_asked() {
+  [[ $2 == -h || $2 == --help ]] || return 0
+  sed -n '2,/^set /s/^# \?//p' "$1"
+  exit
 }
 
 need_rust() {
