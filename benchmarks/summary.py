@@ -75,6 +75,14 @@ def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[object, ...], list[
     return groups
 
 
+def print_losses(groups: dict[str, list[Row]]) -> None:
+    print(f"\nRows under {LOSS}x:\n")
+    for label, rows in groups.items():
+        if losses := [f"{row.shape} ({row.speedup:.3f}x)" for row in rows if row.speedup < LOSS]:
+            print(f"- {label}: {', '.join(losses)}")
+    print()
+
+
 def print_card(card: str) -> None:
     rows = rows_of(card, TUNED)
     print(f"### {card.upper()}\n")
@@ -86,10 +94,7 @@ def print_card(card: str) -> None:
         cells = " | ".join(f"{geometric_mean(us):.1f}" if us else "" for us in times)
         speedups = [row.speedup for row in group]
         print(f"| {work} | {band} | {cells} | **{geometric_mean(speedups):.2f}x** | {min(speedups):.2f}x |")
-    print(f"\nRows under {LOSS}x:\n")
-    for (work,), group in grouped((row for row in rows if row.speedup < LOSS), "work").items():
-        print(f"- {work}: {', '.join(f'{row.shape} ({row.speedup:.3f}x)' for row in group)}")
-    print()
+    print_losses({f"{work}": group for (work,), group in grouped(rows, "work").items()})
 
 
 def print_untuned() -> None:
@@ -101,6 +106,7 @@ def print_untuned() -> None:
             bands = [[row.speedup for row in group] for group in grouped(works[key], "band").values()]
             cells = " | ".join(f"{geometric_mean(band):.2f}x ({min(band):.2f})" for band in bands)
             print(f"| {key[0]} | {card.upper()} | {cells} |")
+    print_losses({f"{work}, {card.upper()}": rows for card in CARDS for (work,), rows in by_card[card].items()})
 
 
 def plot(path: Path) -> None:
