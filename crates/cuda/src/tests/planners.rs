@@ -48,9 +48,9 @@ fn every_name_is_unique_and_parses_back() {
 
 #[test]
 fn the_kernels_that_stored_tables_name_keep_their_ids() {
-    let names: Vec<_> = catalog().entries()[..1580].iter().map(|entry| entry.name.as_str()).collect();
+    let names: Vec<_> = catalog().entries()[..1704].iter().map(|entry| entry.name.as_str()).collect();
     assert_eq!([names[1295], names[1309]], ["cublaslt_blockscale", "mma_moe2_64x256"]);
-    assert_eq!(Sha256::digest(names.join(" "))[..8], 0xf1ed_24c3_1ef2_1515_u64.to_be_bytes());
+    assert_eq!(Sha256::digest(names.join(" "))[..8], 0xc453_3ad1_4799_a5ca_u64.to_be_bytes());
 }
 
 #[test]
