@@ -1,7 +1,6 @@
 """Where the time goes: `ncu`'s counters for single launches, then the SM clock and power while each call repeats."""
 
 import argparse
-import math
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -26,13 +25,13 @@ READ_CLOCK = "sleep 1.5; nvidia-smi --query-gpu=clocks.sm,power.draw,power.limit
 
 def cases() -> Iterator[tuple[str, list[Call]]]:
     """Each with a rotation of weights or routings, as in the races."""
-    bind = gemm_contestants.ours(*gemm.operand(N, K, N // 128), math.ceil(gemm.COLD_BYTES / (N * K)))
+    bind = gemm_contestants.ours(*gemm.operand(N, K, N // 128), gemm.cold_copies(N, K))
     for m in ROWS:
         yield f"GEMM {m}x{N}x{K}", bind(*gemm.operand(m, K, m))
     for name, activations, tokens in MOES:
         model = moe.MODELS[name]
         layer, x = moe_contestants.ours(model, activations, *moe.weights_of(model)), moe.tokens_of(model, tokens)
-        calls = [layer(x, *moe.route(model, tokens)) for _ in range(16 if tokens <= 16 else 2)]
+        calls = [layer(x, *routing) for routing in moe.routings_of(model, tokens)]
         yield f"{name} with {tokens} {activations} tokens", calls
 
 

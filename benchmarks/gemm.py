@@ -78,6 +78,11 @@ def compile_kernels(name: str, n: int, k: int, rows: Sequence[tuple[str, int]]) 
     torch.cuda.empty_cache()
 
 
+def cold_copies(n: int, k: int) -> int:
+    """How many copies of a weight to rotate through, so that each comes from memory."""
+    return max(4, math.ceil(COLD_BYTES / (n * k)))
+
+
 def calls_per_turn(m: int, floor: float, copies: int) -> int:
     if m >= COMPUTE_BOUND_M:
         return max(4, round(TURN_US / floor))
@@ -149,7 +154,7 @@ def main() -> None:
     bandwidth, rate = timing.ceilings()
     for n, k in shapes:
         w, w_scale = operand(n, k, n // 128)
-        copies = max(4, math.ceil(COLD_BYTES / (n * k)))
+        copies = cold_copies(n, k)
         binds = {name: CONTESTANTS[name](w, w_scale, copies) for name in arguments.contestants}
         values = w.float() * w_scale.repeat_interleave(128, 0).repeat_interleave(128, 1)
         for part, m in rows_of(arguments, (n, k)):

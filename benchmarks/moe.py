@@ -65,6 +65,11 @@ def route(model: Model, tokens: int) -> tuple[Tensor, Tensor]:
     return ids, torch.rand(tokens, model.topk, device="cuda").softmax(-1)
 
 
+def routings_of(model: Model, tokens: int) -> list[tuple[Tensor, Tensor]]:
+    """The routings to rotate through, so that the experts come from memory."""
+    return [route(model, tokens) for _ in range(16 if tokens <= 16 else 2)]
+
+
 def reference(model: Model, w1: Weight, w2: Weight, x: Tensor, ids: Tensor, gains: Tensor) -> Tensor:
     """One token in fp32, activations unquantised."""
     out = torch.zeros(model.hidden, device="cuda")
@@ -113,7 +118,7 @@ def measure(
     model, (w1, w2), (bandwidth, rate) = MODELS[name], weights, ceilings
     x = tokens_of(model, tokens)
     # Each turn reads well over 1 GB of weights: 16 routings of 9 experts or more, or 2 of most experts.
-    routings = [route(model, tokens) for _ in range(16 if tokens <= 16 else 2)]
+    routings = routings_of(model, tokens)
     touched = sum(len(ids.unique()) for ids, _ in routings) / len(routings)
     weight_bytes = touched * sum(t[0].nbytes for t in (*w1, *w2))
     flop = 6 * tokens * model.topk * model.hidden * model.inter
