@@ -26,6 +26,10 @@ pub struct Chip {
     pub sms: usize,
     /// Read bandwidth, roughly: it ranks candidates and is never reported.
     pub bytes_per_us: f64,
+    /// What a GEMM loses by loading through too few SMs, relative to an H100.
+    pub narrow_loss: f64,
+    /// Likewise, by leaving no SM free for the next call.
+    pub blocked_loss: f64,
 }
 
 impl Chip {
@@ -34,8 +38,9 @@ impl Chip {
         let arch = target.architecture().strip_prefix("sm").and_then(|digits| digits.parse().ok());
         match arch {
             Some(arch @ 80..) if (1..=4096).contains(&target.cu_num) => {
-                let bytes_per_us = if target.gfx.ends_with("h200") { 4.5e6 } else { 3.15e6 };
-                Ok(Self { arch: Arch(arch), sms: target.cu_num, bytes_per_us })
+                let (bytes_per_us, narrow_loss, blocked_loss) =
+                    if target.gfx.ends_with("h200") { (4.5e6, 1.44, 1.22) } else { (3.15e6, 1.0, 1.0) };
+                Ok(Self { arch: Arch(arch), sms: target.cu_num, bytes_per_us, narrow_loss, blocked_loss })
             }
             _ => Err(Error::Unsupported(format!("{target} is not an NVIDIA GPU of sm_80 or later"))),
         }

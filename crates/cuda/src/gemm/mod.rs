@@ -97,7 +97,7 @@ pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<Candidate> {
     const HOPELESS: f64 = 1.35;
     let streams = stream::candidates(chip, problem).into_iter().map(|(config, us)| (Config::Stream(config), us));
     let tiles = tile::candidates(chip, problem).into_iter().map(|(config, us)| (Config::Tile(config), us));
-    let mut costs = cheapest(streams.chain(tiles), 48);
+    let mut costs = cheapest(streams.chain(tiles), 80);
     let best = costs.first().map_or(0.0, |cost| cost.1);
     costs.retain(|cost| cost.1 <= HOPELESS * best);
     costs.extend(cheapest(mma::CONFIGS.iter().map(|config| (Config::Mma(*config), config.cost(chip, problem))), 2));

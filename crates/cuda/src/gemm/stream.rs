@@ -5,7 +5,7 @@ use std::fmt;
 
 use tilehone_core::{BLOCK, Dtype, GemmInput, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
 
-use super::cost::{blocked_share, cheapest, overlapped};
+use super::cost::{blocked_share, cheapest, narrow_share, overlapped};
 use super::operands::{Engine, Operands};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
 use crate::runtime::{Context, Function, Geometry, Source};
@@ -204,19 +204,20 @@ impl Config {
             (self, self.layout(chip, (problem.m, problem.n, problem.k_blocks()), None));
         let ctas = layout.tiles as usize * geometry.grid[1] * shape.split;
         let (waves, tokens) = (ctas.div_ceil(chip.resident(shape.split)) as f64, shape.tokens as f64);
-        let load_clocks = 2.25 * (shape.rows + shape.tokens.min(problem.m)) as f64;
-        let math_clocks = (105.0 + 3.4 * tokens) * shape.math_wgs() as f64;
+        let load_clocks = 3.21 * (shape.rows + shape.tokens.min(problem.m)) as f64;
+        let math_clocks = (126.0 + 4.1 * tokens) * shape.math_wgs() as f64;
         let tile_clocks =
-            f64::from(layout.steps) * (shape.blocks as f64 * load_clocks.max(math_clocks) + 38.0) + 9.4 * tokens;
-        let busy = waves * (tile_clocks / CLOCKS_PER_US + (0.1 + 0.009 * tokens) * f64::from(layout.split_shift));
+            f64::from(layout.steps) * (shape.blocks as f64 * load_clocks.max(math_clocks) + 21.5) + 9.74 * tokens;
+        let busy = waves * (tile_clocks / CLOCKS_PER_US + (0.21 + 0.008 * tokens) * f64::from(layout.split_shift));
         let memory = (problem.n * (problem.padded_k() + 2 * problem.m)) as f64 / chip.bytes_per_us;
 
         // Two small CTAs fit on an SM, so the next call starts at once; but some SMs then get two of the same call.
         let pairs_up = geometry.shared_bytes <= HALF_LIMIT && shape.tokens * shape.blocks * shape.math_wgs() <= 128;
-        let crowding = if pairs_up && 2 * ctas > chip.sms { 1.17 } else { 1.0 };
+        let crowding = if pairs_up && 2 * ctas > chip.sms { 1.19 } else { 1.0 };
         let blocked = if pairs_up { 0.0 } else { blocked_share(chip, ctas) };
-        let blocked = if overlap.admit_early { blocked } else { blocked.max(0.33) };
-        let us = overlapped(memory * crowding + 0.22 + 0.69 * blocked, busy + 1.34 + 0.96 * blocked);
+        let blocked = chip.blocked_loss * if overlap.admit_early { blocked } else { blocked.max(0.27) };
+        let narrowing = 1.0 + 0.23 * chip.narrow_loss * narrow_share(chip, geometry.grid.iter().product());
+        let us = overlapped(memory * crowding * narrowing + 0.17 + 0.16 * blocked, busy + 1.25 + 0.88 * blocked);
         us * (1.0 + 0.002 * overlap.prefetch.abs_diff(1) as f64)
     }
 }
@@ -224,7 +225,9 @@ impl Config {
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
     let costs = |shape| Config::with_shape(shape).map(|config| (config, config.cost(chip, problem)));
     let least = |shape| (shape, costs(shape).map(|cost| cost.1).fold(f64::INFINITY, f64::min));
-    cheapest(Shape::all().map(least), 7).into_iter().flat_map(|(shape, _)| costs(shape)).collect()
+    // Many shapes come within the model's error of each other, so only the leading ones try each depth of prefetch.
+    let likely = |(rank, (shape, _))| costs(shape).filter(move |cost| rank < 3 || cost.0.overlap.prefetch == 1);
+    cheapest(Shape::all().map(least), 20).into_iter().enumerate().flat_map(likely).collect()
 }
 
 pub struct Loaded {

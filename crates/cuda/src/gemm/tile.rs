@@ -5,7 +5,7 @@ use std::fmt;
 
 use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
 
-use super::cost::{blocked_share, cheapest, overlapped};
+use super::cost::{blocked_share, cheapest, narrow_share, overlapped};
 use super::operands::{Engine, Operands};
 use super::tile_shapes;
 use super::walk::{Bands, Evict, WAVE_COLUMNS, Walk};
@@ -151,20 +151,23 @@ impl Shape {
         let (steps, waves) = (self.steps(problem.k_blocks()) as f64, ctas.div_ceil(resident) as f64);
         let (area, split) = ((self.tile_m() * self.tile_n()) as f64, self.split as f64);
         // An MMA takes two clocks a column, unless reading its operands from shared memory takes longer.
-        let drain_clocks = (if self.math_wgs == 1 { 150.0 } else { 108.0 }) / self.k_unroll as f64;
-        let math_clocks = mmas * (2.0 * width).max(89.0 + width) + drain_clocks;
-        let load_clocks = 1.49 * loaded_rows * ctas.min(chip.sms) as f64 / chip.sms as f64;
-        let tile_clocks = steps * (math_clocks.powi(3) + load_clocks.powi(3)).cbrt() + 0.04 * area;
+        let drain_clocks = (if self.math_wgs == 1 { 279.0 } else { 97.4 }) / self.k_unroll as f64;
+        let math_clocks = mmas * (2.0 * width).max(69.2 + width) + drain_clocks;
+        let load_clocks = 1.3 * loaded_rows * ctas.min(chip.sms) as f64 / chip.sms as f64;
+        let tile_clocks = steps * (math_clocks.powi(3) + load_clocks.powi(3)).cbrt() + 0.024 * area;
         // A split passes its sums between SMs, and starts new CTAs for each wave.
-        let adding = if self.split > 1 { waves * (1.27e-4 * area * (split - 1.0) / split + 1.16) - 0.86 } else { 0.0 };
-        let busy = 1.2 * waves * tile_clocks / CLOCKS_PER_US + adding;
+        let adding = if self.split > 1 { waves * (0.68e-4 * area * (split - 1.0) / split + 1.36) - 1.1 } else { 0.0 };
+        let busy = 1.43 * waves * tile_clocks / CLOCKS_PER_US + adding;
         // The clock falls as the card fills, so work costs time even on an SM that others wait for.
         let block_heat = 2.0 * mmas * width * (0.7 + 0.3 * filled) + 0.1 * loaded_rows;
-        let heat = 0.76 * ctas as f64 * steps * block_heat / (chip.sms as f64 * CLOCKS_PER_US);
-        let memory =
-            1.01 * ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64 / chip.bytes_per_us;
-        let start = 1.35 + 0.29 * blocked_share(chip, ctas) + if self.cluster == [1, 1] { 0.0 } else { 0.27 };
-        start + overlapped(overlapped(busy, heat), memory)
+        let heat = 0.58 * ctas as f64 * steps * block_heat / (chip.sms as f64 * CLOCKS_PER_US);
+        let bytes = ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64;
+        let narrowing = 1.0 + 0.29 * chip.narrow_loss * narrow_share(chip, ctas);
+        let memory = 0.95 * narrowing * bytes / chip.bytes_per_us;
+        let clustering = if self.cluster == [1, 1] { 0.0 } else { 0.56 };
+        let start = 0.77 + 0.19 * chip.blocked_loss * blocked_share(chip, ctas) + clustering;
+        // Nothing overlaps the last tile's stores.
+        start + overlapped(overlapped(busy, heat), memory) + 4.7e-5 * area
     }
 }
 
@@ -193,7 +196,7 @@ pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
             tile_shapes::all().filter(|shape| (shape.split > 1) == splits && shape.refusal(problem).is_none());
         cheapest(fitting.map(|shape| (shape, shape.cost(chip, problem))), count)
     };
-    let shapes = cheapest(best(false, 10).into_iter().chain(best(true, 2)), 12);
+    let shapes = cheapest(best(false, 13).into_iter().chain(best(true, 3)), 16);
     let mut costs = Vec::new();
     for (rank, (shape, us)) in shapes.into_iter().enumerate() {
         // Walks move a time by a percent or two, which only the leading shapes can use.

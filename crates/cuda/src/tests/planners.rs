@@ -7,6 +7,7 @@ use tilehone_core::{
     ActivationFormat, Dtype, ExpertLayout, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem,
     Target, WeightFormat, WeightLayout,
 };
+use tilehone_tables::Tables;
 
 use super::{chip, h100, moe, schemes};
 use crate::chip::SHARED_LIMIT;
@@ -106,6 +107,34 @@ fn few_tokens_are_quantised_with_no_workspace() {
     ] {
         assert!(bytes(name, m, n, k) >= m * k, "{name} at {m}x{n}x{k}");
     }
+}
+
+#[test]
+fn the_default_for_few_tokens_loads_through_most_sms() {
+    for (m, n, k) in [(1, 7168, 3072), (16, 7168, 3072), (8, 7168, 7168), (15, 4096, 8192), (3, 8192, 7168)] {
+        let problem = GemmProblem { m, n, k, layout: WeightLayout::Plain };
+        let kernel = gemm::candidates(chip(), &problem).remove(0).kernel;
+        let gemm::Config::Stream(config) = gemm::Config::of(&kernel).unwrap() else { panic!("{kernel} is a tile") };
+        let ctas: usize = config.layout(chip(), (m, n, problem.k_blocks()), None).1.grid.iter().product();
+        assert!(4 * ctas >= 3 * chip().sms, "{kernel} has {ctas} CTAs at {m}x{n}x{k}");
+    }
+}
+
+#[test]
+fn nearly_every_shipped_gemm_row_has_its_shape_among_the_candidates() {
+    let same_shape = |a: &Kernel, b: &Kernel| match (gemm::Config::of(a).unwrap(), gemm::Config::of(b).unwrap()) {
+        (gemm::Config::Stream(a), gemm::Config::Stream(b)) => a.shape == b.shape,
+        (gemm::Config::Tile(a), gemm::Config::Tile(b)) => a.shape == b.shape,
+        (a, b) => a == b,
+    };
+    let tables = Tables::built_in();
+    let rows = tables.rows().filter(|row| row.target.architecture() == "sm90");
+    let rows: Vec<_> = rows.filter(|row| matches!(row.problem, Problem::Gemm(_))).collect();
+    let tried = rows.iter().filter(|row| {
+        catalog().candidates(&row.target, &row.problem).iter().any(|offer| same_shape(&offer.kernel, &row.kernel))
+    });
+    let tried = tried.count();
+    assert!(!rows.is_empty() && 100 * tried >= 95 * rows.len(), "{tried} of {}", rows.len());
 }
 
 #[test]
