@@ -76,11 +76,11 @@ def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[object, ...], list[
 
 
 def print_losses(groups: dict[str, list[Row]]) -> None:
-    print(f"\nRows under {LOSS}x:\n")
+    lines = []
     for label, rows in groups.items():
         if losses := [f"{row.shape} ({row.speedup:.3f}x)" for row in rows if row.speedup < LOSS]:
-            print(f"- {label}: {', '.join(losses)}")
-    print()
+            lines.append(f"- {label}: {', '.join(losses)}")
+    print("", *([f"Rows under {LOSS}x:", "", *lines] if lines else [f"No row is under {LOSS}x."]), "", sep="\n")
 
 
 def print_card(card: str) -> None:
