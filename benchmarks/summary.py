@@ -80,7 +80,10 @@ def print_losses(groups: dict[str, list[Row]]) -> None:
     for label, rows in groups.items():
         if losses := [f"{row.shape} ({row.speedup:.3f}x)" for row in rows if row.speedup < LOSS]:
             lines.append(f"- {label}: {', '.join(losses)}")
-    print("", *([f"Rows under {LOSS}x:", "", *lines] if lines else [f"No row is under {LOSS}x."]), "", sep="\n")
+    if lines:
+        print(f"\nRows under {LOSS}x:\n", *lines, "", sep="\n")
+    else:
+        print(f"\nNo row is under {LOSS}x.\n")
 
 
 def print_card(card: str) -> None:
