@@ -1,4 +1,5 @@
-//! Results on stdout and notes on stderr. Unlike `println!`, nothing here panics on a closed pipe.
+//! Results on stdout and notes on stderr. Unlike `println!`, nothing here panics on a closed pipe, and nothing lets
+//! users' text steer a terminal or a spreadsheet.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -7,6 +8,7 @@ use clap::ValueEnum;
 use serde::Serialize;
 use serde_json::Value;
 use tilehone_core::{Error, Result};
+use tilehone_tables::escape;
 
 /// How rows are printed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
@@ -21,9 +23,9 @@ pub enum Format {
 }
 
 /// Writes to stdout. Once the reader has left, as `head` does, the text is dropped and the command keeps its status.
-pub fn text(text: impl AsRef<[u8]>) -> Result<()> {
+pub fn text(text: impl AsRef<str>) -> Result<()> {
     let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_ref()).and_then(|()| stdout.flush()) {
+    match stdout.write_all(escape::printable_lines(text.as_ref()).as_bytes()).and_then(|()| stdout.flush()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(unwritable(error)),
         _ => Ok(()),
     }
@@ -36,12 +38,12 @@ pub fn line(line: impl Display) -> Result<()> {
 
 /// Writes one JSON document to stdout.
 pub fn json(value: &impl Serialize) -> Result<()> {
-    line(serde_json::to_string_pretty(value).map_err(unwritable)?)
+    line(escape::json(&serde_json::to_string_pretty(value).map_err(unwritable)?))
 }
 
 /// Writes one line to stderr.
 pub fn note(line: impl Display) {
-    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
+    let _ = io::stderr().write_all(escape::printable_lines(&format!("{line}\n")).as_bytes());
 }
 
 fn unwritable(error: impl Display) -> Error {
@@ -71,7 +73,7 @@ impl Rows {
     pub fn print(&self, format: Format) -> Result<()> {
         match format {
             Format::Table => text(self.aligned()),
-            Format::Csv => text(self.csv().map_err(unwritable)?),
+            Format::Csv => text(String::from_utf8_lossy(&self.csv().map_err(unwritable)?)),
             Format::Json => json(&self.objects()),
         }
     }
@@ -81,25 +83,27 @@ impl Rows {
         self.rows.iter().map(|row| self.columns.iter().cloned().zip(row.iter().cloned()).collect()).collect()
     }
 
-    fn texts(&self) -> impl Iterator<Item = Vec<String>> {
-        let cell = |value: &Value| match value {
+    /// The header and then each row, with `escaped` applied to every name and text.
+    fn texts(&self, escaped: fn(&str) -> String) -> impl Iterator<Item = Vec<String>> {
+        let header = self.columns.iter().map(|name| escaped(name)).collect();
+        let cell = move |value: &Value| match value {
             Value::Null => String::new(),
-            Value::String(text) => text.clone(),
+            Value::String(text) => escaped(text),
             other => other.to_string(),
         };
-        std::iter::once(self.columns.clone()).chain(self.rows.iter().map(move |row| row.iter().map(cell).collect()))
+        std::iter::once(header).chain(self.rows.iter().map(move |row| row.iter().map(cell).collect()))
     }
 
     /// The rows as CSV.
     pub fn csv(&self) -> io::Result<Vec<u8>> {
         let mut writer = csv::Writer::from_writer(Vec::new());
-        self.texts().try_for_each(|row| writer.write_record(row))?;
+        self.texts(escape::csv_cell).try_for_each(|row| writer.write_record(row))?;
         writer.into_inner().map_err(|error| error.into_error())
     }
 
     /// Columns two spaces apart, numbers to the right.
     fn aligned(&self) -> String {
-        let texts: Vec<Vec<String>> = self.texts().collect();
+        let texts: Vec<Vec<String>> = self.texts(escape::printable).collect();
         let layout: Vec<(usize, bool)> = (0..self.columns.len())
             .map(|column| {
                 let width = texts.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);

@@ -31,6 +31,10 @@ impl<'a> Edits<'a> {
         Self { sheet, changes: Vec::new() }
     }
 
+    pub fn sheet(&self) -> &'a Sheet {
+        self.sheet
+    }
+
     pub fn line(&self, cells: impl IntoIterator<Item = impl AsRef<str>>) -> String {
         sheet::join(cells, self.sheet.delimiter)
     }

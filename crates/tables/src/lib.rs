@@ -3,8 +3,9 @@
 //! | Layer | Items |
 //! |---|---|
 //! | Files as people save them | [`text`], [`Sheet`] |
+//! | Writing | [`OutputFile`] for every file, [`escape`] for users' text |
 //! | Any of AITER's families | [`Family`], [`Key`], [`Table`], [`discover`] |
-//! | Shape lists | [`shapes`] |
+//! | Shape lists | [`shapes`], [`Recorder`] |
 //! | Our devices | [`Tables`] to look up, [`Writer`] to save |
 //! | AMD GPUs | [`amd`] |
 //! | Tools | [`check`], [`diff()`], [`merge()`], [`report`] |
@@ -13,19 +14,21 @@
 #![forbid(unsafe_code)]
 
 pub mod amd;
-mod atomic;
 mod cell;
 pub mod check;
 mod diff;
 mod discover;
 mod edit;
+pub mod escape;
 mod family;
 mod key;
 mod lookup;
 mod merge;
 mod near;
 mod origin;
+mod output_file;
 mod queries;
+mod recorder;
 pub mod report;
 pub mod shapes;
 mod sheet;
@@ -34,7 +37,6 @@ mod tables;
 pub mod text;
 mod writer;
 
-pub use atomic::replace_file;
 pub use diff::{Change, Side, diff};
 pub use discover::{discover, paths_from_env};
 pub use family::Family;
@@ -43,7 +45,9 @@ pub use lookup::{Lookup, Span, Step};
 pub use merge::{Merged, merge};
 pub use near::{Difference, NearMiss};
 pub use origin::Origin;
+pub use output_file::{Content, OutputFile, is_stream, replace_file};
 pub use queries::Query;
+pub use recorder::Recorder;
 pub use sheet::{Record, Sheet};
 pub use table::{Table, TableRow};
 pub use tables::{Row, Tables};

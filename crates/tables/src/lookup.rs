@@ -178,6 +178,13 @@ impl Tables {
         least_padded_to(tuned).max(below + 1)..=if is_open { usize::MAX } else { tuned }
     }
 
+    /// The token count to tune so that its row serves `problem`: the next power of two, or else the open-ended one.
+    pub(crate) fn tokens_to_tune(&self, target: &Target, problem: &Problem) -> usize {
+        let padded = problem.tokens().next_power_of_two();
+        let has_larger_row = self.shape(problem).any(|row| row.target == *target && row.problem.tokens() > OPEN_ENDED);
+        if has_larger_row { padded } else { padded.min(OPEN_ENDED) }
+    }
+
     /// The row of the same operator whose key is most like `problem`'s, and the columns that differ.
     pub fn nearest(&self, target: &Target, problem: &Problem) -> Option<NearMiss> {
         let wanted = Key::from(problem);

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use tilehone_core::Error;
 
+use crate::escape::shown;
+
 /// A line of a file. It prints as `path:line`.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Origin {
@@ -24,11 +26,11 @@ impl Origin {
 
 impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.path.display(), self.line)
+        write!(f, "{}:{}", shown(&self.path), self.line)
     }
 }
 
 /// An error about a whole file.
 pub(crate) fn file_error(path: &Path, problem: impl fmt::Display) -> Error {
-    Error::Input(format!("{}: {problem}", path.display()))
+    Error::Input(format!("{}: {problem}", shown(path)))
 }

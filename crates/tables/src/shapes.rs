@@ -8,7 +8,8 @@ use tilehone_core::{Error, Problem, Result};
 use crate::discover::{csv_files, expand, file_name, is_shape_list};
 use crate::edit::{self, Edits};
 use crate::origin::file_error;
-use crate::{Family, Key, Origin, Sheet, atomic, sheet};
+use crate::output_file::{Content, OutputFile};
+use crate::{Family, Key, Origin, Sheet, sheet};
 
 /// A row of a shape list.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -80,10 +81,15 @@ fn family_of(sheet: &Sheet, preshuffle: bool) -> Family {
 }
 
 pub(crate) fn rows(sheet: &Sheet, family: Family) -> Result<Vec<Listed>> {
+    each_row(sheet, family)?.collect()
+}
+
+/// Each row, or the file and line of one that cannot be read.
+pub(crate) fn each_row(sheet: &Sheet, family: Family) -> Result<impl Iterator<Item = Result<Listed>>> {
     let what = if family.is_moe() { "a list of MoE shapes" } else { "a list of GEMM shapes" };
     let columns = sheet.require(family.key_columns(), what)?;
     let kinds = Key::kinds(family);
-    let read = |record: sheet::Record<'_>| {
+    let read = move |record: sheet::Record<'_>| {
         sheet.check_width(&record)?;
         let origin = sheet.origin(record.line);
         match Key::read(family, &kinds, columns.iter().map(|&column| record.cell(column))) {
@@ -92,18 +98,13 @@ pub(crate) fn rows(sheet: &Sheet, family: Family) -> Result<Vec<Listed>> {
             Err(problem) => Err(origin.error(problem)),
         }
     };
-    sheet.records().map(read).collect()
+    Ok(sheet.records().map(read))
 }
 
-/// Writes a list of `family` anew, atomically. Keys of other families, repeats and empty batches are left out.
-pub fn write(path: &Path, family: Family, keys: &[Key]) -> Result<()> {
-    atomic::replace_file(path, &extended(path, Vec::new(), family, keys)?.0)
-}
-
-/// Adds the keys of `family` that a list lacks, atomically and under a lock. Returns how many those were.
+/// Adds the keys of `family` that a list lacks, less empty batches. Returns how many those were.
 pub fn append(path: &Path, family: Family, keys: &[Key]) -> Result<usize> {
     let mut added = 0;
-    atomic::update(path, |old| {
+    OutputFile::open(path, Content::ShapeList)?.update(|old| {
         let new;
         (new, added) = extended(path, old, family, keys)?;
         Ok(new)
@@ -116,10 +117,15 @@ pub fn record(folder: &Path, keys: &[Key]) -> Result<Vec<(PathBuf, usize)>> {
     let families = Family::ALL.into_iter().filter(|&family| keys.iter().any(|key| key.family() == family));
     families
         .map(|family| {
-            let path = folder.join(format!("{}.csv", family.untuned_name()));
+            let path = list_in(folder, family);
             append(&path, family, keys).map(|added| (path, added))
         })
         .collect()
+}
+
+/// The path of a family's list in `folder`.
+pub(crate) fn list_in(folder: &Path, family: Family) -> PathBuf {
+    folder.join(format!("{}.csv", family.untuned_name()))
 }
 
 /// The first list, byte for byte, with the shapes of the others that it lacks. Returns its bytes.
@@ -144,13 +150,19 @@ fn extended(path: &Path, old: Vec<u8>, family: Family, keys: &[Key]) -> Result<(
     let mut edits = Edits::new(&sheet);
     let is_listable = |key: &&Key| key.family() == family && (key.tokens() > 0 || family.token_column().is_none());
     for key in keys.iter().filter(is_listable).filter(|&key| seen.insert(key.clone())) {
-        let mut cells = vec![String::new(); sheet.columns().len()];
-        for (name, cell) in key.spelled_cells() {
-            if let Some(column) = sheet.column(name) {
-                cells[column] = cell;
-            }
-        }
-        edits.append(edits.line(cells));
+        add_row(&mut edits, key);
     }
     Ok((edits.finish(), seen.len() - before))
+}
+
+/// Adds a row at the end of a list, in the order of its columns.
+pub(crate) fn add_row(edits: &mut Edits<'_>, key: &Key) {
+    let sheet = edits.sheet();
+    let mut cells = vec![String::new(); sheet.columns().len()];
+    for (name, cell) in key.spelled_cells() {
+        if let Some(column) = sheet.column(name) {
+            cells[column] = cell;
+        }
+    }
+    edits.append(edits.line(cells));
 }

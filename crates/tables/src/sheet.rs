@@ -89,6 +89,16 @@ impl Sheet {
         self.charset.encode(&self.text)
     }
 
+    /// The bytes up to the end of the header's line.
+    pub(crate) fn head_bytes(&self) -> Vec<u8> {
+        let end = text::lines(&self.text).take(self.header_line).last().map_or(0, |line| line.next);
+        self.charset.encode(&self.text[..end])
+    }
+
+    pub(crate) fn text(&self) -> &str {
+        &self.text
+    }
+
     /// The file's path.
     pub fn path(&self) -> &Path {
         &self.path

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::{Path, PathBuf};
 
-use tilehone_core::{Kernel, Libtype, Problem, Result, Target};
+use tilehone_core::{Error, Kernel, Libtype, Problem, Result, Target};
 
 use crate::cell::must_be;
 use crate::{Family, Origin, Sheet, Table, TableRow, discover, paths_from_env};
@@ -69,6 +69,7 @@ pub struct Tables {
     shapes: HashMap<Problem, Vec<usize>>,
     files: Vec<PathBuf>,
     warnings: Vec<String>,
+    skipped: usize,
 }
 
 impl Tables {
@@ -117,13 +118,13 @@ impl Tables {
         let layer = self.rows.last().map_or(0, |(layer, _)| layer + 1);
         let mut seen = HashMap::new();
         for table in tables {
-            let Ok(table) = table.inspect_err(|error| self.warn(format!("{error}; the file is skipped"))) else {
+            let Ok(table) = table.inspect_err(|error| self.skip(error, "file")) else {
                 continue;
             };
             self.files.push(table.sheet().path().to_owned());
             for record in table.sheet().records().filter(|record| !table.is_for_amd(record)) {
                 match table.checked_row(record).and_then(|row| Row::read(&row)) {
-                    Err(error) => self.warn(format!("{error}; the row is skipped")),
+                    Err(error) => self.skip(&error, "row"),
                     Ok(row) => match seen.entry((row.target.clone(), row.problem, row.fallback)) {
                         Entry::Occupied(first) => self.keep_faster(*first.get(), row),
                         Entry::Vacant(free) => {
@@ -165,6 +166,11 @@ impl Tables {
         }
     }
 
+    fn skip(&mut self, error: &Error, what: &str) {
+        self.skipped += 1;
+        self.warn(format!("{error}; the {what} is skipped"));
+    }
+
     fn warn(&mut self, warning: String) {
         log_warning(self.warnings.len(), &warning);
         self.warnings.push(warning);
@@ -188,6 +194,11 @@ impl Tables {
     /// The bad rows and duplicates that reading met. They were also logged through `tracing`.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    /// How many rows and files could not be read. Each has one of the [`Tables::warnings`].
+    pub fn skipped(&self) -> usize {
+        self.skipped
     }
 
     /// The rows of `problem`'s shape, for every target and token count.

@@ -8,6 +8,8 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use tilehone_core::Result;
 
 use crate::Origin;
+pub use crate::escape::printable;
+pub(crate) use crate::escape::quoted;
 use crate::origin::file_error;
 
 /// The largest file that is read.
@@ -32,7 +34,7 @@ pub(crate) fn read_open(path: &Path, file: &File) -> Result<Vec<u8>> {
         return Err(too_large());
     }
     // A pipe states no size, so the limit holds for the reading too.
-    let mut bytes = Vec::with_capacity(size as usize);
+    let mut bytes = Vec::new();
     file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| file_error(path, error))?;
     if bytes.len() > MAX_FILE_BYTES { Err(too_large()) } else { Ok(bytes) }
 }
@@ -116,20 +118,4 @@ pub(crate) fn check_line_lengths(path: &Path, text: &str) -> Result<()> {
     let Some(line) = lines(text).find(|line| line.text.len() > MAX_LINE_BYTES) else { return Ok(()) };
     let origin = Origin { path: path.into(), line: line.number };
     Err(origin.error(format_args!("the line is over the limit of {} MB", MAX_LINE_BYTES >> 20)))
-}
-
-/// A piece of a file, made fit for a message: in backticks, short, and with control characters spelled out.
-pub(crate) fn quoted(text: &str) -> String {
-    const LONGEST: usize = 160;
-    let shown = printable(&text[..text.floor_char_boundary(LONGEST)]);
-    format!("`{shown}{}`", if text.len() > LONGEST { "..." } else { "" })
-}
-
-/// `text` with its control characters spelled out, so that it cannot steer a terminal.
-pub fn printable(text: &str) -> String {
-    let mut shown = String::with_capacity(text.len());
-    for character in text.chars() {
-        if character.is_control() { shown.extend(character.escape_default()) } else { shown.push(character) }
-    }
-    shown
 }

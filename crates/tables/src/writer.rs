@@ -1,13 +1,15 @@
 //! Saves measured rows.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use tilehone_core::{Catalog, Error, Kernel, Problem, Result, Target};
 
 use crate::edit::{self, Edits};
+use crate::escape::shown;
 use crate::origin::file_error;
-use crate::{Family, Key, Sheet, Table, atomic};
+use crate::output_file::{Content, OutputFile, is_stream};
+use crate::{Family, Key, Sheet, Table};
 
 /// What the tuner found for one problem: the makings of a row.
 #[derive(Debug, Clone, PartialEq)]
@@ -33,7 +35,7 @@ pub struct Measurement {
 /// Adds rows to one table. Any number of writers, in any number of processes, may share it.
 #[derive(Debug, Clone)]
 pub struct Writer {
-    path: PathBuf,
+    file: OutputFile,
     family: Family,
     sort: bool,
 }
@@ -50,14 +52,17 @@ impl Writer {
             let problem = format_args!("its name makes it a table of {other}, but the rows are of {family}");
             return Err(file_error(path, problem));
         }
-        let writer = Self { path: path.to_owned(), family, sort };
-        writer.open(atomic::probe(path)?)?;
+        if is_stream(path) {
+            return Err(file_error(path, "cannot be written: it is not a regular file, and each save reads the table"));
+        }
+        let writer = Self { file: OutputFile::open(path, Content::Table)?, family, sort };
+        writer.open(if path.exists() { crate::text::read_bytes(path)? } else { Vec::new() })?;
         Ok(writer)
     }
 
     /// The table's path.
     pub fn path(&self) -> &Path {
-        &self.path
+        self.file.path()
     }
 
     /// Adds each row, or puts it in the place of those with its key. All are saved or, after an error or a crash,
@@ -71,14 +76,14 @@ impl Writer {
         }
         let rows = rows.iter().map(|(_, row)| Ok((row.identity(), self.cells(row, catalog)?)));
         let rows = rows.collect::<Result<Vec<_>>>()?;
-        atomic::update(&self.path, |old| Ok(self.splice(&self.open(old)?, &rows)))
+        self.file.update(|old| Ok(self.splice(&self.open(old)?, &rows)))
     }
 
     fn open(&self, bytes: Vec<u8>) -> Result<Table> {
-        let table = Table::new(edit::open(&self.path, bytes, self.family.our_header())?, self.family)?;
+        let table = Table::new(edit::open(self.path(), bytes, self.family.our_header())?, self.family)?;
         if let Some(column) = ["gfx", "us"].into_iter().find(|column| table.sheet().column(column).is_none()) {
             let problem = format_args!("the table has no {column} column, which our rows need; write to a new file");
-            return Err(file_error(&self.path, problem));
+            return Err(file_error(self.path(), problem));
         }
         Ok(table)
     }
@@ -118,7 +123,7 @@ impl Writer {
     fn cells(&self, row: &Measurement, catalog: &dyn Catalog) -> Result<Cells> {
         let refuse = |reason: &str| Error::Input(format!("cannot save {} for {}: {reason}", row.kernel, row.problem));
         if Family::of(&row.problem) != self.family {
-            return Err(refuse(&format!("{} is a table of {}", self.path.display(), self.family)));
+            return Err(refuse(&format!("{} is a table of {}", shown(self.path()), self.family)));
         }
         if !(row.us.is_finite() && row.us > 0.0) {
             return Err(refuse(&format!("{} us is not a time", row.us)));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use serde_json::{Value, json};
 use tilehone_core::{Error, Result};
-use tilehone_tables::text::printable;
+use tilehone_tables::escape::markdown_code as code;
 use tilehone_tables::{Change, Family, Side, Table, diff};
 
 use super::{counted, read_tables};
@@ -119,9 +119,4 @@ fn markdown(changes: &[Change]) -> String {
         }
     }
     text
-}
-
-/// Text from a table as a code span, which it cannot leave.
-fn code(text: &str) -> String {
-    if text.is_empty() { String::new() } else { format!("`{}`", printable(text).replace('`', "'").replace('|', "\\|")) }
 }

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use clap::Args;
 use tilehone_core::{Error, Result};
-use tilehone_tables::replace_file;
 use tilehone_tables::report::{self, Limit};
+use tilehone_tables::{Content, OutputFile};
 
 use super::{counted, protect, read_tables};
 use crate::{Answer, output};
@@ -55,7 +55,7 @@ impl Report {
         } else {
             report.html()
         };
-        replace_file(&self.output, text.as_bytes())?;
+        OutputFile::open(&self.output, Content::Page)?.replace(text.as_bytes())?;
         output::note(format_args!("wrote {}: {}", self.output.display(), counted(titles.len(), "shape")));
         Ok(Answer::Yes)
     }

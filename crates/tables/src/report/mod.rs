@@ -10,6 +10,7 @@ use tilehone_core::Target;
 
 pub use self::limit::Limit;
 use self::limit::Work;
+use crate::escape::markup as escaped;
 use crate::{Key, Table};
 
 /// One row.
@@ -115,10 +116,4 @@ impl Report {
     fn share(&self, line: &Line, point: &Point) -> f64 {
         100.0 * self.limits[&line.target].0.floor_us(&point.work) / point.us
     }
-}
-
-/// Text from a table, made safe as the content or a quoted attribute of an HTML or SVG element.
-fn escaped(text: &str) -> String {
-    let text = crate::text::printable(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }

@@ -105,7 +105,7 @@ fn a_bad_row_is_skipped_with_its_line_and_the_others_serve() {
     for (index, warning) in tables.warnings().iter().enumerate().take(bad.len()) {
         assert!(warning.starts_with(&format!("{GEMM_FILE}:{}: ", index + 2)), "{warning}");
     }
-    assert_eq!(tables.warnings().len(), 6);
+    assert_eq!((tables.warnings().len(), tables.skipped()), (6, 6));
 }
 
 #[test]

@@ -3,7 +3,9 @@
 mod amd;
 mod check;
 mod lookup;
+mod output_files;
 mod properties;
+mod recording;
 mod saved_files;
 mod shape_lists;
 mod support;

@@ -4,7 +4,7 @@ use std::fs;
 
 use tilehone_core::{GemmProblem, Problem, Result, WeightLayout};
 use tilehone_tables::text::{MAX_FILE_BYTES, MAX_LINE_BYTES};
-use tilehone_tables::{Family, Key, shapes};
+use tilehone_tables::{Key, shapes};
 
 use crate::support::*;
 
@@ -99,7 +99,4 @@ fn recording_appends_without_repeats_in_the_form_of_the_file() {
     assert_eq!(fs::read_to_string(&path).unwrap(), "k;n;m\r\n256;512;1\r\n256;512;2\r\n");
     let moe_list = fs::read_to_string(folder.path().join("untuned_fmoe.csv")).unwrap();
     assert_eq!(moe_list, format!("{MOE_KEY}\n4,7168,256,257,9,{FP8_CELLS}\n"));
-
-    shapes::write(&path, Family::Blockscale, &keys).unwrap();
-    assert_eq!(fs::read_to_string(&path).unwrap(), "M,N,K\n1,512,256\n2,512,256\n");
 }

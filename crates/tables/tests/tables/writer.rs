@@ -121,8 +121,9 @@ fn a_file_that_cannot_take_the_rows_is_refused_before_any_tuning() {
     let folder = tempfile::tempdir().unwrap();
     let cases = [
         (folder.path().join("x_tuned_fmoe.csv"), "its name makes it a table of tuned_fmoe"),
-        (write(folder.path(), "shapes.csv", "M,N,K\n1,2,3\n"), "lacks kernelName, cu_num"),
+        (write(folder.path(), "shapes.csv", "M,N,K\n1,2,3\n"), "it holds a shape list, not a tuned table"),
         (write(folder.path(), "old.csv", "cu_num,M,N,K,us,kernelName\n"), "no gfx column"),
+        ("/dev/null".into(), "not a regular file"),
         (folder.path().to_owned(), "not a regular file"),
     ];
     for (path, expected) in cases {
