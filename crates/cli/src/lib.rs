@@ -90,10 +90,39 @@ pub fn run_as(launcher: &[OsString], args: impl IntoIterator<Item = impl Into<Os
 
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
+    use std::collections::BTreeSet;
+
+    use clap::{Arg, CommandFactory};
 
     #[test]
     fn no_two_flags_clash() {
         super::Cli::command().debug_assert();
+    }
+
+    /// Each spelling of an argument, with `=` if it takes a value, and each value that it lists or defaults to.
+    fn facts(arg: &Arg) -> Vec<String> {
+        let longs = arg.get_long().into_iter().chain(arg.get_all_aliases().unwrap_or_default());
+        let shorts = arg.get_short().into_iter().chain(arg.get_all_short_aliases().unwrap_or_default());
+        let mut names: Vec<_> = longs.map(|long| format!("--{long}")).collect();
+        names.extend(shorts.map(|short| format!("-{short}")).chain(arg.get_index().map(|index| format!("#{index}"))));
+        if !arg.get_action().takes_values() {
+            return names;
+        }
+        let (first, values) = (&names[0], arg.get_possible_values());
+        let listed = values.iter().flat_map(|value| value.get_name_and_aliases()).map(|name| format!("{first}={name}"));
+        let defaults = arg.get_default_values().iter().map(|value| format!("{first}=[{}]", value.display()));
+        names.iter().map(|name| format!("{name}=")).chain(listed).chain(defaults).collect()
+    }
+
+    #[test]
+    fn every_released_flag_keeps_its_spellings_values_and_default() {
+        let mut cli = super::Cli::command();
+        cli.build();
+        for line in include_str!("../tests/released/flags.txt").lines() {
+            let (command, released) = line.split_once(": ").unwrap();
+            let present: BTreeSet<_> = cli.find_subcommand(command).unwrap().get_arguments().flat_map(facts).collect();
+            let lost: Vec<_> = released.split(' ').filter(|fact| !present.contains(*fact)).collect();
+            assert!(lost.is_empty(), "{command} has lost {lost:?}");
+        }
     }
 }

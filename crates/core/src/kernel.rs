@@ -1,7 +1,9 @@
 //! Kernel names, and what a back end knows about them without a device.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
+use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
@@ -100,6 +102,19 @@ impl FromStr for Kernel {
     }
 }
 
+/// The `kernelId` of the kernel with this name. It is informative: dispatch reads only the name.
+///
+/// The kernels of release 0.1 keep the small numbers that stored tables hold. Any other's id is the FNV-1a hash of its
+/// name, brought to nine digits, so kernels can be added and removed in any order.
+pub fn kernel_id(name: &str) -> u32 {
+    static RELEASED: LazyLock<HashMap<&str, u32>> = LazyLock::new(|| {
+        let rows = include_str!("released_kernel_ids.csv").lines().filter_map(|row| row.split_once(','));
+        rows.filter_map(|(id, name)| Some((name, id.parse().ok()?))).collect()
+    });
+    let hash = name.bytes().fold(0x811C_9DC5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
+    RELEASED.get(name).copied().unwrap_or(100_000_000 + hash % 900_000_000)
+}
+
 /// The column that a kernel's name belongs in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Role {
@@ -140,7 +155,7 @@ pub trait Catalog: Send + Sync {
     /// The libtypes that can run on `target`; none if it is another back end's.
     fn libtypes(&self, target: &Target) -> Vec<Libtype>;
 
-    /// Every valid name. A name's position is its `kernelId`.
+    /// Every valid name, in the order of their ids.
     fn entries(&self) -> &[Entry];
 
     /// What `name` spells, if it is valid.

@@ -21,7 +21,7 @@ pub use backend::{Backend, DeviceInfo, Queue};
 pub use error::{Error, Result};
 pub use formats::{E2m1, E4m3, E8m0};
 pub use gemm::{Bias, GemmArgs, GemmInput, GemmPlan, GemmSpec};
-pub use kernel::{Candidate, Catalog, Entry, Kernel, Libtype, Role};
+pub use kernel::{Candidate, Catalog, Entry, Kernel, Libtype, Role, kernel_id};
 pub use lab::{Lab, Limits, Matrix, Race, Random, Step};
 pub use memory::{Buffer, DeviceMemory, DeviceSpan, Mem, MemMut, Place, Stream, device_span, foreign_stream};
 pub use moe::{ExpertFilter, ExpertLayout, ExpertShape, ExpertWeights, MoeArgs, MoePlan, MoeSpec, Stages};

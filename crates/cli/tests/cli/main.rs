@@ -3,6 +3,7 @@
 mod aiter;
 mod coverage;
 mod frame;
+mod released;
 mod shapes;
 mod support;
 mod tables;

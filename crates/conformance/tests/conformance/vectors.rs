@@ -1,18 +1,19 @@
 //! The outputs of AITER's own reference functions. They judge both our reference and the kernels.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::Path;
 
 use safetensors::SafeTensors;
 use tilehone_core::shuffle::*;
 use tilehone_core::*;
+use tilehone_testing::shared_test;
 
 use crate::quantize::quantize;
 use crate::support::gemm::{Gemm, plain, preshuffled, row_major};
 use crate::support::memory::Guarded;
 use crate::support::moe::{A4W4, A8W4, A8W8, A16W4, A16W8, Checkpoint, FP8, Moe, integers, problem};
 use crate::support::product;
-use crate::support::report::{Report, differing_bytes, say};
+use crate::support::report::{Report, differing_bytes};
 use crate::support::run::{Case, check_all};
 
 struct File {
@@ -58,14 +59,10 @@ impl File {
     }
 }
 
-/// The files whose names start with `prefix`, less those of formats that we refuse; `None` if the folder is absent.
-fn files(prefix: &str) -> Option<Vec<File>> {
-    let beside = || PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("../../../shared");
-    let folder = std::env::var_os("TILEHONE_SHARED").map_or_else(beside, PathBuf::from).join("aiter/vectors");
-    let Ok(entries) = std::fs::read_dir(&folder) else {
-        say(format_args!("skipped: {} is absent; set TILEHONE_SHARED", folder.display()));
-        return None;
-    };
+/// The files whose names start with `prefix`, less those of formats that we refuse.
+fn files(shared: &Path, prefix: &str) -> Vec<File> {
+    let folder = shared.join("aiter/vectors");
+    let entries = std::fs::read_dir(&folder).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.retain(|name| name.starts_with(prefix) && !name.contains("fnuz") && !name.contains("situv2"));
     names.sort();
@@ -76,12 +73,12 @@ fn files(prefix: &str) -> Option<Vec<File>> {
         let tensors = views.map(|(name, view)| (name, (view.shape().to_vec(), view.data().to_vec()))).collect();
         File { name: name.replace(".safetensors", ""), metadata, tensors }
     };
-    Some(names.into_iter().map(read).collect())
+    names.into_iter().map(read).collect()
 }
 
-#[test]
-fn quantisers_match_bit_for_bit() {
-    let Some(files) = files("quant_") else { return };
+#[shared_test]
+fn quantisers_match_bit_for_bit(shared: &Path) {
+    let files = files(shared, "quant_");
     let report = Report::default();
     for (file, (prefix, dtype)) in
         files.iter().flat_map(|file| [("bf16", Dtype::Bf16), ("f32", Dtype::F32)].map(|input| (file, input)))
@@ -101,9 +98,9 @@ fn quantisers_match_bit_for_bit() {
     }
 }
 
-#[test]
-fn shuffles_and_their_inverses_match_bit_for_bit() {
-    let Some(file) = files("shuffle").map(|mut files| files.remove(0)) else { return };
+#[shared_test]
+fn shuffles_and_their_inverses_match_bit_for_bit(shared: &Path) {
+    let file = files(shared, "shuffle").remove(0);
     let (report, experts) = (Report::default(), file.number("experts"));
     for case in file.tensors.keys().filter_map(|name| name.strip_suffix(".x")) {
         let (plain, shuffled, gate_up) = (format!("{case}.x"), format!("{case}.y"), case.ends_with("gate_up"));
@@ -142,18 +139,18 @@ fn gemms(file: &File) -> Vec<Gemm> {
     calls.into_iter().filter_map(case).collect()
 }
 
-#[test]
-fn the_gemm_reference_matches() {
-    let Some(files) = files("gemm_") else { return };
+#[shared_test]
+fn the_gemm_reference_matches(shared: &Path) {
+    let files = files(shared, "gemm_");
     let report = Report::default();
     for file in &files {
         gemms(file).iter().for_each(|case| file.check_close(&report, &case.expected().values, "out_f32"));
     }
 }
 
-#[test]
-fn gemm_kernels_are_within_the_limit() {
-    let Some(files) = files("gemm_") else { return };
+#[shared_test]
+fn gemm_kernels_are_within_the_limit(shared: &Path) {
+    let files = files(shared, "gemm_");
     check_all(
         files
             .iter()
@@ -194,9 +191,9 @@ fn moe(file: &File) -> Moe {
     }
 }
 
-#[test]
-fn each_stage_of_the_moe_reference_matches() {
-    let Some(files) = files("moe_") else { return };
+#[shared_test]
+fn each_stage_of_the_moe_reference_matches(shared: &Path) {
+    let files = files(shared, "moe_");
     let report = Report::default();
     for file in &files {
         let case = moe(file);
@@ -211,9 +208,9 @@ fn each_stage_of_the_moe_reference_matches() {
     }
 }
 
-#[test]
-fn moe_kernels_are_within_the_limits() {
-    let Some(files) = files("moe_") else { return };
+#[shared_test]
+fn moe_kernels_are_within_the_limits(shared: &Path) {
+    let files = files(shared, "moe_");
     let quantized = files.iter().map(|file| Moe { answer: Some(file.floats("out_f32")), ..moe(file) });
     let unquantized = files.iter().filter(|file| file.tensors.contains_key("out_a16")).map(|file| {
         let mut case = Moe { answer: Some(Dtype::Bf16.decode(file.bytes("out_a16"))), ..moe(file) };
