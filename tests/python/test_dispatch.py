@@ -8,7 +8,7 @@ CALLER = """
 import sys, tilehone
 from plain_torch import Experts, Linear, tokens
 layer, experts = Linear(sys.argv[1]), Experts(sys.argv[1])
-for m in (3, 3, 0, 5):
+for m in (3, 3, 0, 4, 37, 38, 33, 64):
     tilehone.linear(tokens(sys.argv[1], m, 384), layer.packed)
 x, gains, ids = experts.inputs(2)
 tilehone.moe(x, experts.packed, gains, ids)
@@ -47,18 +47,35 @@ def test_each_call_is_counted_until_a_reset(device):
     assert tilehone.stats() == {**NO_CALLS, "default": 3}
 
 
-def test_each_untuned_problem_is_logged_once_in_a_line_that_shapes_reads(device, python, tmp_path):
+def test_a_miss_is_one_short_line_for_each_range_and_tuning_the_log_ends_the_misses(device, python, tmp_path):
     log = python("-c", CALLER, device, TILEHONE_RECORD=tmp_path / "recorded").stderr
-    assert log.count("[tilehone] untuned step=default ") == 3, log
+    assert log.count("[tilehone] untuned step=default ") == 3 and ";" not in log, log
+    assert " M=37 N=256 K=384 kernel=" in log
     (tmp_path / "log").write_text(log)
-    read = python("-m", "tilehone", "shapes", "--from-log", "log", "-o", "read", cwd=tmp_path)
-    assert read.returncode == 0, read.stderr
+    for command in ("shapes --from-log log -o read", f"tune --device {device} -i read -o tables/"):
+        done = python("-m", "tilehone", *command.split(), cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+    strict = python("-c", CALLER, device, TILEHONE_TABLES=tmp_path / "tables", TILEHONE_STRICT=1)
+    assert strict.returncode == 0 and "untuned" not in strict.stderr, strict.stderr
 
     def lines(folder):
         return {line for path in (tmp_path / folder).glob("*.csv") for line in path.read_text().splitlines()}
 
-    assert {"3,256,384", "5,256,384"} < lines("recorded")
-    assert {line.partition(",")[2] for line in lines("read")} == {line.partition(",")[2] for line in lines("recorded")}
+    assert {"4,256,384", "64,256,384"} < lines("recorded") == lines("read")
+
+
+def test_the_nearest_key_is_said_at_the_debug_level(device, python):
+    log = python("-c", CALLER, device, TILEHONE_LOG="debug").stderr.splitlines()
+    assert any("M=38 N=256 K=384" in line and "the nearest key is" in line for line in log), log
+    assert not any("untuned" in line and "nearest key" in line for line in log), log
+
+
+def test_the_released_form_of_a_miss_is_still_read(python, tmp_path):
+    fields = "[tilehone] untuned step=default gfx=sm90_h100 cu_num=132 family=a8w8_blockscale_tuned_gemm"
+    old, new = "M=3 N=512 K=128 kernel=NAME; the nearest key is M=2", "M=37 N=512 K=128 kernel=NAME tune_at=64"
+    (tmp_path / "log").write_text(f"{fields} {old}\n{fields} {new}\n")
+    python("-m", "tilehone", "shapes", "--from-log", "log", "-o", "read", cwd=tmp_path)
+    assert (tmp_path / "read/a8w8_blockscale_untuned_gemm.csv").read_text() == "M,N,K\n3,512,128\n64,512,128\n"
 
 
 def test_a_missing_tables_folder_is_an_error(device, settings, tmp_path):

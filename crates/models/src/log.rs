@@ -137,12 +137,16 @@ fn moe(message: &str) -> Option<Sighting> {
     Some(Sighting { family: MOE, key, tuned: choice.contains("kernelName1="), unfamiliar_table: None })
 }
 
-/// `[un]tuned step=default gfx=... cu_num=... family=... M=3 N=512 K=7168 kernel=...`
+/// `[un]tuned step=default gfx=... cu_num=... family=... M=3 N=512 K=7168 kernel=... [tune_at=4]`
 fn ours(message: &str) -> Option<Sighting> {
-    let (fields, _) = message.split_once(" kernel=")?;
+    let (fields, rest) = message.split_once(" kernel=")?;
     let family = [PLAIN, PRESHUFFLED, MOE].into_iter().find(|&name| after(fields, " family=") == Some(name))?;
     let columns: &[&str] = if family == MOE { &MOE_COLUMNS } else { &["M", "N", "K"] };
     let cell = |&column: &&'static str| Some((column, after(fields, &format!(" {column}="))?.to_owned()));
-    let key = columns.iter().map(cell).collect::<Option<_>>()?;
+    let mut key: Vec<_> = columns.iter().map(cell).collect::<Option<_>>()?;
+    // A miss stands for a range of token counts, and names the count whose row would serve them all.
+    if let Some(tokens) = after(rest, " tune_at=") {
+        key[0].1 = size(tokens)?;
+    }
     Some(Sighting { family, key, tuned: matches!(after(fields, "step=")?, "exact" | "padded"), unfamiliar_table: None })
 }

@@ -31,12 +31,14 @@ pub(crate) struct Dispatcher {
     settings: Settings,
     counters: Arc<Counters>,
     reported: Seen<(Problem, Step)>,
+    /// The problems, at the token counts to tune, whose misses have had a warning.
+    missed: Seen<Problem>,
     unfit: Seen<Kernel>,
 }
 
 impl Dispatcher {
     pub(crate) fn new(settings: Settings) -> Self {
-        Self { settings, counters: Arc::default(), reported: Seen::new(), unfit: Seen::new() }
+        Self { settings, counters: Arc::default(), reported: Seen::new(), missed: Seen::new(), unfit: Seen::new() }
     }
 
     pub(crate) fn counters(&self) -> &Counters {
@@ -111,23 +113,27 @@ impl Dispatcher {
         }
     }
 
+    /// Logs a choice, in the lines that [`crate::log`] describes, and records a miss.
     fn report(&self, target: &Target, problem: &Problem, choice: &Choice, reason: &dyn Fn() -> String) {
         let key = Key::from(problem);
         let line = || {
             let cells: String = key.cells().map(|(column, cell)| format!(" {column}={cell}")).collect();
             let (Target { gfx, cu_num }, Choice { step, kernel, .. }) = (target, choice);
-            format!("step={step} gfx={gfx} cu_num={cu_num} family={}{cells} kernel={kernel}{}", key.family(), reason())
+            format!("step={step} gfx={gfx} cu_num={cu_num} family={}{cells} kernel={kernel}", key.family())
         };
+        // A row serves the token counts from half of its own, so one at the next power of two serves the whole range.
+        let tune_at = problem.tokens().next_power_of_two();
         if choice.step.is_tuned() {
             tracing::info!("tuned {}", line());
-            return;
+        } else if self.missed.is_new(problem.with_tokens(tune_at)) {
+            tracing::warn!("untuned {} tune_at={tune_at}", line());
+            if let Some(folder) = &self.settings.record
+                && let Err(error) = shapes::record(folder, &[key.with_tokens(tune_at)])
+            {
+                tracing::error!("TILEHONE_RECORD: {error}");
+            }
         }
-        tracing::warn!("untuned {}", line());
-        if let Some(folder) = &self.settings.record
-            && let Err(error) = shapes::record(folder, &[key])
-        {
-            tracing::error!("TILEHONE_RECORD: {error}");
-        }
+        tracing::debug!("{problem} runs on {} (lookup step: {}){}", choice.kernel, choice.step, reason());
     }
 }
 

@@ -1,14 +1,15 @@
 //! The log, on standard error.
 //!
-//! An untuned problem is logged once, in a line whose form is stable because `shapes --from-log` reads it:
+//! A miss is logged in a line whose form is stable, because `shapes --from-log` reads it:
 //!
 //! ```text
-//! [tilehone] untuned step=default gfx=sm90_h100 cu_num=132 family=a8w8_blockscale_tuned_gemm M=3 N=512 K=7168 kernel=NAME
+//! [tilehone] untuned step=default gfx=sm90_h100 cu_num=132 family=a8w8_blockscale_tuned_gemm M=37 N=512 K=7168 kernel=NAME tune_at=64
 //! ```
 //!
-//! Between `family` and `kernel` stand the columns of that family's shape list, spelt as in the list. A `;` may
-//! follow, and then free text that says why no better row served. At the `info` level, tuned problems get the same
-//! line, starting `tuned`.
+//! Between `family` and `kernel` stand the columns of that family's shape list, spelt as in the list. `tune_at` is the
+//! token count rounded up to a power of two. A row there serves every count that rounds to it, so only the first of
+//! them is logged. At the `info` level, each tuned problem gets the same line without `tune_at`, starting `tuned`.
+//! At `debug`, each problem gets a line of free text that says why no better row served.
 
 use std::fmt::{self, Write as _};
 use std::io::{self, Write as _};
@@ -23,7 +24,7 @@ use crate::{Error, Result};
 /// Prints tilehone's [`tracing`] events on standard error, for programs with no subscriber of their own.
 ///
 /// `TILEHONE_LOG` sets the level: `off`, `error`, `warn` (the default: untuned problems and bad rows), `info` (also
-/// each tuned choice) or `debug`. Does nothing if the process already has a subscriber.
+/// each tuned choice) or `debug` (also the reasons). Does nothing if the process already has a subscriber.
 ///
 /// # Errors
 /// If `TILEHONE_LOG` is not a level.

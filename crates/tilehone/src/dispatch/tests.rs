@@ -120,12 +120,12 @@ fn an_empty_batch_needs_no_row() {
 }
 
 #[test]
-fn untuned_problems_are_recorded_once_each_even_when_refused() {
+fn a_miss_is_recorded_once_at_the_token_count_whose_row_serves_it() {
     let (bench, folder) = (Bench::new(), tempfile::tempdir().unwrap());
     let record = folder.path().join("new");
     let settings = Settings { strict: true, record: Some(record.clone()), ..bench.winner_and_fallback() };
-    let served = [512, 64, 3, 512].map(|m| bench.choose(&settings, m, &[]).is_ok());
+    let served = [512, 64, 3, 300].map(|m| bench.choose(&settings, m, &[]).is_ok());
     assert_eq!(served, [false, true, false, false]);
     let list = fs::read_to_string(record.join("a8w8_blockscale_untuned_gemm.csv")).unwrap();
-    assert_eq!(list, "M,N,K\n512,384,640\n3,384,640\n");
+    assert_eq!(list, "M,N,K\n512,384,640\n4,384,640\n");
 }
