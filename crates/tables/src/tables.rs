@@ -1,14 +1,23 @@
 //! The rows for our devices, gathered from layers of tables.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use tilehone_core::{Error, Kernel, Libtype, Problem, Result, Target};
 
 use crate::cell::must_be;
-use crate::{Family, Origin, Sheet, Table, TableRow, discover, paths_from_env};
+use crate::discover::{discover, paths_from_env};
+use crate::escape::shown;
+use crate::family::Family;
+use crate::key::Key;
+use crate::near_index::NearIndex;
+use crate::origin::Origin;
+use crate::sheet::Sheet;
+use crate::steps::DeviceRows;
+use crate::table::{Table, TableRow};
 
 const BUILT_IN: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/built_in.rs"));
 /// A broken file could otherwise fill a server's log.
@@ -65,8 +74,10 @@ impl Row {
 pub struct Tables {
     /// In the order of reading, each with its layer.
     rows: Vec<(usize, Row)>,
-    /// Positions in `rows` by shape, which is a problem with no tokens. Rows with one key come best first.
-    shapes: HashMap<Problem, Vec<usize>>,
+    /// By shape, which is a problem with no tokens, and by device.
+    shapes: HashMap<Problem, BTreeMap<Target, DeviceRows>>,
+    /// By key columns. Only a miss needs these, so they are built at the first.
+    near_indexes: OnceLock<HashMap<&'static [&'static str], NearIndex>>,
     files: Vec<PathBuf>,
     warnings: Vec<String>,
     skipped: usize,
@@ -81,7 +92,7 @@ impl Tables {
         for path in listed.iter().chain(extra) {
             if !tables.files.iter().any(|file| file.starts_with(path) || real(file).starts_with(real(path))) {
                 let names = [Family::Blockscale, Family::BlockscalePreshuffled, Family::Fmoe].map(Family::name);
-                tracing::warn!("{} has no table with {} in its name", path.display(), names.join(" or "));
+                tracing::warn!("{} has no table with {} in its name", shown(path), names.join(" or "));
             }
         }
         Ok(tables)
@@ -129,7 +140,9 @@ impl Tables {
                         Entry::Occupied(first) => self.keep_faster(*first.get(), row),
                         Entry::Vacant(free) => {
                             free.insert(self.rows.len());
-                            self.shapes.entry(row.problem.with_tokens(0)).or_default().push(self.rows.len());
+                            let devices = self.shapes.entry(row.problem.with_tokens(0)).or_default();
+                            let slots = &mut devices.entry(row.target.clone()).or_default().slots;
+                            slots.push((row.problem.tokens(), self.rows.len()));
                             self.rows.push((layer, row));
                         }
                     },
@@ -137,6 +150,7 @@ impl Tables {
             }
         }
         self.rank();
+        self.near_indexes.take();
         self
     }
 
@@ -156,13 +170,13 @@ impl Tables {
     /// winner in its layer comes last, since it is a second best.
     fn rank(&mut self) {
         let identity = |(layer, row): &(usize, Row)| (*layer, row.target.clone(), row.problem);
-        let winners: std::collections::HashSet<_> =
-            self.rows.iter().filter(|(_, row)| !row.fallback).map(identity).collect();
-        for positions in self.shapes.values_mut() {
-            positions.sort_by_cached_key(|&position| {
+        let winners: HashSet<_> = self.rows.iter().filter(|(_, row)| !row.fallback).map(identity).collect();
+        for rows in self.shapes.values_mut().flat_map(BTreeMap::values_mut) {
+            rows.slots.sort_by_cached_key(|&(tokens, position)| {
                 let entry @ (layer, row) = &self.rows[position];
-                (!winners.contains(&identity(entry)), Reverse(*layer), row.fallback)
+                (tokens, !winners.contains(&identity(entry)), Reverse(*layer), row.fallback)
             });
+            rows.largest = rows.slots.last().map_or(0, |&(tokens, _)| tokens);
         }
     }
 
@@ -183,7 +197,9 @@ impl Tables {
 
     /// The winner for exactly this key, or its fallback row.
     pub fn get(&self, target: &Target, problem: &Problem, fallback: bool) -> Option<&Row> {
-        self.shape(problem).find(|row| (&row.target, &row.problem, row.fallback) == (target, problem, fallback))
+        let slots = self.device_rows(target, problem)?.starting_at(problem.tokens());
+        let rows = slots.iter().map(|&(_, position)| self.row(position));
+        rows.take_while(|row| row.problem == *problem).find(|row| row.fallback == fallback)
     }
 
     /// The files that were read.
@@ -201,9 +217,30 @@ impl Tables {
         self.skipped
     }
 
-    /// The rows of `problem`'s shape, for every target and token count.
-    pub(crate) fn shape(&self, problem: &Problem) -> impl Iterator<Item = &Row> {
-        self.shapes.get(&problem.with_tokens(0)).into_iter().flatten().map(|&position| &self.rows[position].1)
+    pub(crate) fn row(&self, position: usize) -> &Row {
+        &self.rows[position].1
+    }
+
+    /// Each device that has rows of `problem`'s shape, at any token count.
+    pub(crate) fn devices(&self, problem: &Problem) -> impl Iterator<Item = (&Target, &DeviceRows)> + use<'_> {
+        self.shapes.get(&problem.with_tokens(0)).into_iter().flatten()
+    }
+
+    pub(crate) fn device_rows(&self, target: &Target, problem: &Problem) -> Option<&DeviceRows> {
+        self.shapes.get(&problem.with_tokens(0))?.get(target)
+    }
+
+    /// The rows of the families that have this one's key columns.
+    pub(crate) fn near_index(&self, family: Family) -> Option<&NearIndex> {
+        let indexes = self.near_indexes.get_or_init(|| {
+            let mut by_columns: HashMap<_, Vec<_>> = HashMap::new();
+            for row in self.rows() {
+                let key = Key::from(&row.problem);
+                by_columns.entry(key.family().key_columns()).or_default().push((&row.target, key, row.origin.clone()));
+            }
+            by_columns.into_iter().map(|(columns, rows)| (columns, NearIndex::new(rows))).collect()
+        });
+        indexes.get(family.key_columns())
     }
 }
 

@@ -46,6 +46,29 @@ fn only_a_top_row_of_8192_or_more_serves_larger_counts() {
 }
 
 #[test]
+fn thousands_of_large_rows_are_each_asked_about_once_for_all_their_spans() {
+    let tables = tables(&(1..=2048).map(|step| line(8192 + 3 * step, "wgmma_a", "9")).collect::<Vec<_>>());
+    let asked = std::cell::Cell::new(0);
+    let spans = tables.spans(&h100(), &gemm(1), 20_000, |_| asked.replace(asked.get() + 1) < usize::MAX);
+    assert_eq!((asked.get(), spans.len()), (2048, 2 + 2 * 2048));
+    assert_eq!(at(&tables, 9000), (Step::Padded, 9002));
+}
+
+#[test]
+fn refused_rows_are_passed_over_from_the_tuned_ones_outwards_and_then_on_other_devices() {
+    let own = [8, 20, 30, 60, 90, 100].map(|m| line(m, "wgmma_a", "9"));
+    let others = [
+        line(20, "mma_a", "9"),
+        line_on("sm90_h100,114", 1, "wgmma_a", "9"),
+        line_on("sm90_h200,132", 64, "wgmma_a", "9"),
+    ];
+    let tables = tables(&[&others[..], &own].concat());
+    let passed = tables.lookup(&h100(), &gemm(40), |_| false).passed_over;
+    let order: Vec<_> = passed.iter().map(|row| (row.problem.tokens(), row.fallback)).collect();
+    assert_eq!(order, [60, 30, 20, 20, 8, 90, 100, 64, 1].into_iter().zip((0..).map(|at| at == 3)).collect::<Vec<_>>());
+}
+
+#[test]
 fn rows_are_borrowed_only_within_an_architecture_and_as_a_last_resort() {
     let h200 = line_on("sm90_h200,132", 64, "wgmma_b", "9");
     let pcie = line_on("sm90_h100,114", 64, "wgmma_a", "9");
