@@ -128,7 +128,8 @@ def fused_moe(
         raise refusal("w1_scale" if w1_scale is None else "w2_scale", "is missing")
     if dtype is not None and dtype != hidden_states.dtype:
         raise refusal("dtype", f"is {dtype}, but must be that of hidden_states, {hidden_states.dtype}")
-    out: Tensor = (_operator if needs_dispatcher(hidden_states) else _fused_moe)(
+    watched = needs_dispatcher(hidden_states, topk_weight, w1, w2, w1_scale, w2_scale, bias1, bias2)
+    out: Tensor = (_operator if watched else _fused_moe)(
         hidden_states,
         w1,
         w2,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _native
 from ._devices import device
-from ._shuffle import TILE_ROWS, refuse_shuffled, shuffled_rows
+from ._shuffle import check_gemm_layout, refuse_shuffled
 from ._tensors import (
     BLOCK,
     FLOATS,
@@ -95,7 +95,7 @@ def linear(
     """
     if not isinstance(packed, PackedLinear):
         raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_linear")
-    run = _linear_operator if needs_dispatcher(x) else _linear
+    run = _linear_operator if needs_dispatcher(x, x_scale, bias, packed.weight, packed.scale) else _linear
     out: Tensor = run(x, x_scale, packed.weight, packed.scale, packed.in_features, bias, dtype)
     return out
 
@@ -115,8 +115,10 @@ def gemm_a8w8_blockscale(
     """
     if isBpreshuffled:
         raise refusal("isBpreshuffled", "is set; call gemm_a8w8_blockscale_bpreshuffle")
-    refuse_shuffled("WQ", WQ, "call gemm_a8w8_blockscale_bpreshuffle")
-    out: Tensor = (_gemm_operator if needs_dispatcher(XQ) else _gemm)(XQ, WQ, x_scale, w_scale, dtype, False)
+    check_gemm_layout(WQ, False)
+    if not needs_dispatcher(XQ, WQ, x_scale, w_scale):
+        return _gemm_into(None, XQ, WQ, x_scale, w_scale, dtype, False)
+    out: Tensor = _gemm_operator(XQ, WQ, x_scale, w_scale, dtype, False)
     return out
 
 
@@ -133,9 +135,8 @@ def gemm_a8w8_blockscale_bpreshuffle(
     `x_scale` has shape `[M, K/128]`, but its memory is column-major. As in AITER, it may be a transposed view, or a
     tensor that claims to be contiguous and holds the transposed bytes.
     """
-    if shuffled_rows(WQ) not in (0, TILE_ROWS):
-        raise refusal("WQ", f"was shuffled in tiles of {shuffled_rows(WQ)} rows, but must have layout (16, 16)")
-    if not needs_dispatcher(XQ):
+    check_gemm_layout(WQ, True)
+    if not needs_dispatcher(XQ, WQ, x_scale, w_scale, out):
         return _gemm_into(out, XQ, WQ, x_scale, w_scale, dtype, True)
     result: Tensor = _gemm_operator(XQ, WQ, x_scale, w_scale, dtype, True)
     if out is None:
@@ -206,6 +207,8 @@ def _linear_output(
 
 
 def _gemm(XQ: Tensor, WQ: Tensor, x_scale: Tensor, w_scale: Tensor, dtype: torch.dtype, preshuffled: bool) -> Tensor:
+    # While it traces, a compiler sees a weight's attributes but not its storage, so the layout is checked again here.
+    check_gemm_layout(WQ, preshuffled)
     return _gemm_into(None, XQ, WQ, x_scale, w_scale, dtype, preshuffled)
 
 
@@ -233,6 +236,9 @@ def _gemm_into(
     direct = out if out is not None and dense(out, ordinal) is out else _output(x, shape, n, dtype)
     size = (x.numel() // k, n, k)
     _run(ordinal, dense(x, ordinal), x_scale, dense(w, ordinal), w_scale, None, direct, size, preshuffled, False)
+    if direct is out:
+        # Autograd must learn of the write, or a backward pass that saved `out` would use the new values.
+        torch.autograd.graph.increment_version(direct)
     return direct if out is None or direct is out else out.copy_(direct)
 
 

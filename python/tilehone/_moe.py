@@ -93,8 +93,8 @@ def pack_experts(
     axis. FP8 scales are `[E, 2 ceil(I/128), ceil(H/128)]` and `[E, ceil(H/128), ceil(I/128)]`: gate and up are blocked
     separately. MX scales are E8M0 `[E, 2I, ceil(H/32)]` and `[E, H, ceil(I/32)]`. Biases are `[E, 2I]` and `[E, H]`.
     """
-    for name, w in (("w1", w1), ("w2", w2)):
-        refuse_shuffled(name, w, "pack the checkpoint's layout, or call fused_moe")
+    for name, tensor in (("w1", w1), ("w2", w2), ("w1_scale", w1_scale), ("w2_scale", w2_scale)):
+        refuse_shuffled(name, tensor, "pack the checkpoint's layout, or call fused_moe")
     return pack_into(None, w1, w2, w1_scale, w2_scale, weights, bias1, bias2)
 
 
@@ -191,7 +191,7 @@ def moe(
         raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_experts")
     if packed.data.is_cuda != (packed.device_type == "cuda"):
         raise refusal("packed", f"was packed for {packed.device_type} and then moved; pack again on {packed.device}")
-    out: Tensor = (_operator if needs_dispatcher(x) else run)(
+    out: Tensor = (_operator if needs_dispatcher(x, topk_weight) else run)(
         x,
         packed.data,
         packed.weights,

@@ -33,6 +33,7 @@ def shuffle_weight(
         raise wrong_shape("x", x, "...", "N", "K")
     if shuffled_rows(x):
         raise refusal("x", "is already shuffled")
+    x = x.resolve_neg()
     data = x.view(torch.uint8) if x.itemsize == 1 else x
     if pad_k_to:
         data = torch.nn.functional.pad(data, (0, -x.shape[-1] % pad_k_to))
@@ -78,6 +79,14 @@ def shuffled_rows(w: Tensor) -> int:
 def refuse_shuffled(name: str, w: Tensor, advice: str) -> None:
     if getattr(w, "is_shuffled", False):
         raise refusal(name, f"is shuffled; {advice}")
+
+
+def check_gemm_layout(w: Tensor, preshuffled: bool) -> None:
+    """Refuses a weight that is known to be in another layout than the GEMM reads."""
+    if not preshuffled:
+        refuse_shuffled("WQ", w, "call gemm_a8w8_blockscale_bpreshuffle")
+    elif shuffled_rows(w) not in (0, TILE_ROWS):
+        raise refusal("WQ", f"was shuffled in tiles of {shuffled_rows(w)} rows, but must have layout (16, 16)")
 
 
 def unshuffle_weight(name: str, w: Tensor, rows: int, gate_up: bool) -> Tensor:

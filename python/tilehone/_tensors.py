@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 FP8 = torch.float8_e4m3fn
@@ -17,16 +18,29 @@ _GPU_ALIGNMENT = 16
 _ON_AMD = torch.version.hip is not None
 
 
-def needs_dispatcher(x: Tensor) -> bool:
+def needs_dispatcher(x: Tensor, *others: Tensor | None) -> bool:
     """Whether something must see the call as a custom operator: a compiler, a tracer, a subclass or autograd.
 
-    Other calls skip torch's dispatcher, which would take longer than all the rest.
+    `others` are all the other operands that could have a gradient. Calls that nothing watches skip torch's dispatcher,
+    which would take longer than all the rest.
     """
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(x, *others)
     if is_compiling():
         return True
     if type(x) is not Tensor:
         return isinstance(x, Tensor)
-    return x.requires_grad or x.is_meta or _len_torch_dispatch_stack() > 0 or _is_tracing()
+    if is_grad_enabled():
+        for operand in (x, *others):
+            if getattr(operand, "requires_grad", False):
+                return True
+    return x.is_meta or _len_torch_dispatch_stack() > 0 or _is_tracing()
+
+
+def _refuse_tangents(*operands: Tensor | None) -> None:
+    """Torch raises on a backward pass through a custom operator, but would take its forward derivative to be zero."""
+    if any(isinstance(operand, Tensor) and forward_ad.unpack_dual(operand).tangent is not None for operand in operands):
+        raise RuntimeError("an operand has a forward-mode tangent, but tilehone's operators have no derivative")
 
 
 def refusal(name: str, problem: str) -> ValueError:
@@ -88,7 +102,9 @@ def constant(tensor: Tensor) -> Tensor:
 
 
 def dense(tensor: Tensor, ordinal: int) -> Tensor:
-    """The tensor, or a copy if it is strided or starts where a GPU kernel cannot read."""
+    """The tensor, or a copy if it is lazily negated, is strided, or starts where a GPU kernel cannot read."""
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
     if tensor.is_contiguous() and (ordinal < 0 or not tensor.data_ptr() % _GPU_ALIGNMENT):
         return tensor
     # Torch has no strided copy for some of its one-byte types.
@@ -99,8 +115,9 @@ def dense(tensor: Tensor, ordinal: int) -> Tensor:
 def f32_scales(name: str, scales: Tensor, ordinal: int, floats: Collection[torch.dtype] = (torch.float32,)) -> Tensor:
     """Block scales as f32, from one of `floats` or from E8M0."""
     if ordinal_of(name, scales) == ordinal and scales.dtype is torch.float32:
-        return scales
+        return scales.resolve_neg() if scales.is_neg() else scales
     check(name, scales, ordinal, (*floats, *E8M0))
+    scales = scales.resolve_neg()
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype in E8M0 else scales).float()
 
 

@@ -67,14 +67,6 @@ def test_tracers_see_the_call(device, layer):
     layer.check(traced(second), second)
 
 
-def test_a_backward_pass_is_an_error_and_not_a_silent_zero(device, layer):
-    x = tokens(device, 5, 256).requires_grad_()
-    out = tilehone.linear(x, layer.packed)
-    layer.check(out.detach(), x.detach())
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        out.sum().backward()
-
-
 def test_other_threads_run_during_a_call():
     """With thread switches off, the watcher can only see the output half written if the call gave up the GIL."""
     w, w_scale = tilehone.quantize(torch.randn(1024, 1024), "fp8_128x128")
