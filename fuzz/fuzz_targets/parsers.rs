@@ -5,7 +5,7 @@ use std::path::Path;
 
 use libfuzzer_sys::fuzz_target;
 use tilehone_models::{Config, Deployment, Engine, parse_log_line};
-use tilehone_tables::check::{Tree, added_findings, check, non_additions};
+use tilehone_tables::check::{Tree, check_against};
 use tilehone_tables::report::Report;
 use tilehone_tables::{Family, Query, Sheet, Table, Tables, amd, diff, merge, shapes, text};
 
@@ -16,7 +16,7 @@ fuzz_target!(|bytes: &[u8]| {
     text.lines().for_each(|line| drop(parse_log_line(line)));
 
     let Ok(sheet) = Sheet::parse(path, bytes.to_vec()) else { return };
-    assert!(text.contains(char::REPLACEMENT_CHARACTER) || sheet.to_bytes() == bytes);
+    assert_eq!(sheet.to_bytes(), bytes);
     for shape in shapes::parse(&sheet, false).into_iter().flatten() {
         drop(shape.problem());
         drop(Query::read_all(&sheet, shape.key.family()));
@@ -38,15 +38,11 @@ fn config(text: &str) {
 }
 
 fn checker(family: Family, bytes: &[u8]) {
-    let tree = |bytes: &[u8]| {
-        let mut tree = Tree::new(Path::new(""));
-        tree.insert(format!("{family}.csv"), bytes.to_vec());
-        tree
-    };
+    let tree = |bytes: &[u8]| Tree::from_files(Path::new(""), [(format!("{family}.csv"), bytes.to_vec())]);
     let whole = tree(bytes);
-    let Ok(checked) = check(&whole, &[]) else { return };
-    assert_eq!(added_findings(&whole, checked.findings.clone(), &whole, &checked.findings), []);
-    drop(non_additions(&tree(&bytes[..bytes.len() / 2]), &whole));
+    let Ok(checked) = check_against(&whole, &whole, &[], true) else { return };
+    assert_eq!(checked.findings, []);
+    drop(check_against(&tree(&bytes[..bytes.len() / 2]), &whole, &[], true));
 }
 
 fn lookups(table: &Table) {

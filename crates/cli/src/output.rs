@@ -46,6 +46,11 @@ pub fn note(line: impl Display) {
     let _ = io::stderr().write_all(escape::printable_lines(&format!("{line}\n")).as_bytes());
 }
 
+/// A count with its noun, as in `1 row` and `2 rows`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 fn unwritable(error: impl Display) -> Error {
     Error::Input(format!("cannot write the output: {error}"))
 }

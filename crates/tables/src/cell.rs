@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::text::quoted;
+use crate::escape::quoted;
 
 pub(crate) const ACTIVATIONS: [&str; 5] = [
     "ActivationType.No",
@@ -79,10 +79,16 @@ const COLUMNS: [(Kind, &[&str]); 12] = [
 
 /// Whether two column names differ at most in letter case, spaces, hyphens and underscores.
 pub(crate) fn same_name(a: &str, b: &str) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = u8> {
-        name.bytes().filter(|byte| !b" -_".contains(byte)).map(|byte| byte.to_ascii_lowercase())
-    }
     letters(a).eq(letters(b))
+}
+
+/// The spelling that all the same names have in common.
+pub(crate) fn plain_name(name: &str) -> String {
+    letters(name).collect()
+}
+
+fn letters(name: &str) -> impl Iterator<Item = char> {
+    name.chars().filter(|c| !matches!(c, ' ' | '-' | '_')).map(|c| c.to_ascii_lowercase())
 }
 
 impl Kind {
@@ -174,14 +180,14 @@ pub(crate) fn integer(cell: &str) -> Result<i64, String> {
         && (tail == "000" || (tail.len() == 3 && cell.contains('.')))
     {
         let other = if tail == "000" { format!(" or {head}") } else { String::new() };
-        return Err(format!("is `{cell}`, whose mark may part thousands or decimals; write {head}{tail}{other}"));
+        return Err(format!("is `{cell}`, whose mark may separate thousands or decimals; write {head}{tail}{other}"));
     }
     let whole = if is_grouped(cell, &[',']) { cell.replace(',', "").parse().ok() } else { number(cell) };
     // The cast saturates, and sizes that large are refused.
     whole.filter(|value| value.fract() == 0.0).map(|value| value as i64).ok_or_else(|| must_be(cell, "a whole number"))
 }
 
-/// Whether `text` is digits in groups of three, parted by one of `marks`.
+/// Whether `text` is digits in groups of three, separated by one of `marks`.
 fn is_grouped(text: &str, marks: &[char]) -> bool {
     let fits = |(index, group): (usize, &str)| {
         let length_fits = if index == 0 { (1..=3).contains(&group.len()) } else { group.len() == 3 };
@@ -190,10 +196,24 @@ fn is_grouped(text: &str, marks: &[char]) -> bool {
     text.contains(marks) && !text.starts_with('0') && text.split(marks).enumerate().all(fits)
 }
 
+/// The one mark in a number such as `1,234` or `1.234`, which may be a thousands separator or a decimal mark.
+pub(crate) fn ambiguous_mark(cell: &str) -> Option<char> {
+    let digits = cell.trim_start_matches(['+', '-']);
+    ['.', ','].into_iter().find(|&mark| (5..=7).contains(&digits.len()) && is_grouped(digits, &[mark]))
+}
+
+/// A cell's number and its `%`, if it has one.
+pub(crate) fn without_percent(cell: &str) -> (&str, &'static str) {
+    cell.strip_suffix('%').map_or((cell, ""), |digits| (digits.trim_end(), "%"))
+}
+
 /// A number, also with a decimal comma or with marks between thousands. Where both marks occur, the last is decimal.
+/// A lone mark is taken to be decimal, so a measurement is read through `Decimals`, which weighs the rest of the file.
 pub(crate) fn number(cell: &str) -> Option<f64> {
-    const SPACERS: [char; 7] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '_'];
+    // The last stands for a no-break space or an apostrophe in a Windows code page.
+    const SPACERS: [char; 9] = [',', '.', ' ', '\u{a0}', '\u{202f}', '\'', '\u{2019}', '_', '\u{fffd}'];
     cell.parse().ok().or_else(|| {
+        cell.strip_prefix(|c: char| c.is_ascii_digit() || "+-,".contains(c))?;
         let (whole, fraction) = cell.rsplit_once(['.', ',']).unwrap_or((cell, "0"));
         let whole = if is_grouped(whole, &SPACERS) { whole.replace(SPACERS, "") } else { whole.to_owned() };
         let repeats_mark = cell.matches(',').count() > 1 && !cell.contains('.')

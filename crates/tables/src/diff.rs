@@ -1,11 +1,16 @@
 //! What changed between two sets of tables, by key rather than by line.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap};
 
-use tilehone_core::Target;
+use tilehone_core::{Error, Result, Target};
 
-use crate::cell::{self, Kind};
-use crate::{Key, Origin, Table, TableRow};
+use crate::escape::shown;
+use crate::family::Family;
+use crate::key::Key;
+use crate::origin::Origin;
+use crate::source::Source;
+use crate::table::Table;
+use crate::values::{ValueReader, Values};
 
 /// A row on one side of a [`Change`].
 #[derive(Debug, Clone, PartialEq)]
@@ -16,8 +21,6 @@ pub struct Side {
     pub us: Option<f64>,
     /// The file and line.
     pub origin: Origin,
-    /// The cells outside the key that are not empty or 0, each in one spelling.
-    results: BTreeMap<String, String>,
 }
 
 /// A key whose row was added, removed or changed.
@@ -35,13 +38,35 @@ pub struct Change {
     pub new: Option<Side>,
 }
 
+/// What happened to a row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ChangeKind {
+    /// Only the new tables have it.
+    Added,
+    /// Only the old tables have it.
+    Removed,
+    /// Both have its key, with other values.
+    Changed,
+}
+
+impl ChangeKind {
+    /// The name in outputs.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Added => "added",
+            Self::Removed => "removed",
+            Self::Changed => "changed",
+        }
+    }
+}
+
 impl Change {
-    /// `added`, `removed` or `changed`.
-    pub fn kind(&self) -> &'static str {
+    /// What happened to the row.
+    pub fn kind(&self) -> ChangeKind {
         match (&self.old, &self.new) {
-            (None, _) => "added",
-            (_, None) => "removed",
-            _ => "changed",
+            (None, _) => ChangeKind::Added,
+            (_, None) => ChangeKind::Removed,
+            _ => ChangeKind::Changed,
         }
     }
 
@@ -56,53 +81,99 @@ impl Change {
     }
 }
 
+/// Some changes in sum.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Tally {
+    /// The rows that were added.
+    pub added: usize,
+    /// The rows that were removed.
+    pub removed: usize,
+    /// The rows that were changed.
+    pub changed: usize,
+    /// The geometric mean over the changed rows that have both times, fallback rows aside.
+    pub speedup: Option<f64>,
+}
+
+impl Tally {
+    /// Sums `changes` up.
+    pub fn of(changes: &[Change]) -> Self {
+        let count = |kind| changes.iter().filter(|change| change.kind() == kind).count();
+        let winners = changes.iter().filter(|change| !change.fallback);
+        let logs: Vec<f64> = winners.filter_map(Change::speedup).map(f64::ln).collect();
+        Self {
+            added: count(ChangeKind::Added),
+            removed: count(ChangeKind::Removed),
+            changed: count(ChangeKind::Changed),
+            speedup: (!logs.is_empty()).then(|| (logs.iter().sum::<f64>() / logs.len() as f64).exp()),
+        }
+    }
+}
+
+/// The tables of two sources that are to be compared.
+pub(crate) fn read_sides(old: &Source, new: &Source) -> Result<[Vec<Table>; 2]> {
+    let mut sides = [old.tables()?, new.tables()?];
+    // A copy such as `before.csv` names no family, so it takes that of the table that it is compared with.
+    if let [[one], [other]] = sides.each_mut().map(Vec::as_mut_slice) {
+        match [&*one, &*other].map(|table| Family::of_file(table.sheet().path())) {
+            [None, Some(family)] => *one = Table::new(one.sheet().clone(), family)?,
+            [Some(family), None] => *other = Table::new(other.sheet().clone(), family)?,
+            _ => {}
+        }
+    }
+    let (old, new) = (shown(old.path()), shown(new.path()));
+    match sides.each_ref().map(Vec::is_empty) {
+        [true, true] => return Err(Error::Input(format!("neither {old} nor {new} holds a tuned table"))),
+        [true, false] => tracing::warn!("{old} holds no tuned table, so every row counts as added"),
+        [false, true] => tracing::warn!("{new} holds no tuned table, so every row counts as removed"),
+        [false, false] => {}
+    }
+    Ok(sides)
+}
+
+/// As [`diff`], for the tables of two files or folders.
+pub fn diff_sources(old: &Source, new: &Source) -> Result<Vec<Change>> {
+    read_sides(old, new).map(|[old, new]| diff(&old, &new))
+}
+
 /// The changes, in order of family, device, shape and token count. A row that only moved, to another line or file,
 /// is no change. A row whose key cannot be read is skipped with a warning.
 pub fn diff(old: &[Table], new: &[Table]) -> Vec<Change> {
-    let mut sides: BTreeMap<_, [VecDeque<Side>; 2]> = BTreeMap::new();
+    let mut keys: HashMap<_, [Vec<(Values, Side)>; 2]> = HashMap::new();
     for (index, tables) in [old, new].into_iter().enumerate() {
         for table in tables {
-            let columns = result_columns(table);
+            let values = ValueReader::new(table.sheet(), table.family());
             for row in table.rows() {
                 let Ok(row) = row.inspect_err(|error| tracing::warn!("{error}; the row is skipped")) else { continue };
-                let (side, fallback) = (Side::new(&row, &columns), row.is_fallback());
-                let place = (row.key.family(), row.target, row.key.sizes(), row.key, fallback);
-                sides.entry(place).or_default()[index].push_back(side);
+                let kernel = row.kernels().collect::<Vec<_>>().join("+");
+                let side = (values.read(&row.record), Side { kernel, us: row.us_or_warn(), origin: row.origin() });
+                let fallback = row.is_fallback();
+                keys.entry((row.target, row.key, fallback)).or_default()[index].push(side);
             }
         }
     }
+    let mut changed = BTreeMap::new();
+    for ((target, key, fallback), [old, new]) in keys {
+        let sides = [unmatched(&old, &new), unmatched(&new, &old)];
+        if sides.iter().any(|rows| !rows.is_empty()) {
+            changed.insert((key.family(), target, key.sizes(), key, fallback), sides);
+        }
+    }
     let mut changes = Vec::new();
-    for ((_, target, _, key, fallback), [mut old, mut new]) in sides {
-        old.retain(|row| {
-            new.iter().position(|other| other.results == row.results).and_then(|at| new.remove(at)).is_none()
-        });
-        while !(old.is_empty() && new.is_empty()) {
-            let (old, new) = (old.pop_front(), new.pop_front());
+    for ((_, target, _, key, fallback), [old, new]) in changed {
+        for index in 0..old.len().max(new.len()) {
+            let (old, new) = (old.get(index).cloned(), new.get(index).cloned());
             changes.push(Change { target: target.clone(), key: key.clone(), fallback, old, new });
         }
     }
     changes
 }
 
-fn result_columns(table: &Table) -> Vec<(usize, String)> {
-    let is_key = |name: &str| {
-        let keys = table.family().key_columns().iter().chain(&["gfx", "cu_num"]);
-        keys.into_iter().any(|key| cell::same_name(key, name))
+/// The `rows` that are left when each of `others` has cancelled one with its values.
+fn unmatched(rows: &[(Values, Side)], others: &[(Values, Side)]) -> Vec<Side> {
+    let mut counts: HashMap<&Values, usize> = HashMap::new();
+    others.iter().for_each(|(values, _)| *counts.entry(values).or_default() += 1);
+    let is_left = |(values, _): &&(Values, Side)| {
+        counts.get_mut(values).filter(|count| **count > 0).map(|count| *count -= 1).is_none()
     };
-    let usual = |name: &String| Kind::known(name).map_or_else(|| name.clone(), |(_, usual)| usual.into());
-    let columns = table.sheet().columns().iter().enumerate();
-    columns.filter(|(_, name)| !is_key(name)).map(|(index, name)| (index, usual(name))).collect()
-}
-
-impl Side {
-    fn new(row: &TableRow<'_>, columns: &[(usize, String)]) -> Self {
-        let spelled = |cell: &str| {
-            let number = cell::number(cell.trim_end_matches('%')).or_else(|| cell::flag(cell).map(f64::from));
-            number.map_or_else(|| cell.to_owned(), |number| number.to_string())
-        };
-        // AITER fills a column that a file lacks with 0, so gaining such a column changes nothing.
-        let cells = columns.iter().map(|(index, name)| (name.clone(), spelled(row.record.cell(*index))));
-        let results = cells.filter(|(_, cell)| !matches!(cell.as_str(), "" | "0")).collect();
-        Self { kernel: row.kernels().collect::<Vec<_>>().join("+"), us: row.us(), origin: row.origin(), results }
-    }
+    rows.iter().filter(is_left).map(|(_, side)| side.clone()).collect()
 }

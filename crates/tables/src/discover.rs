@@ -6,7 +6,8 @@ use std::{env, fs, io};
 
 use tilehone_core::{Error, Result};
 
-use crate::Family;
+use crate::escape::shown;
+use crate::family::Family;
 use crate::origin::file_error;
 
 pub(crate) const MODEL_FOLDER: &str = "model_configs";
@@ -18,7 +19,7 @@ pub fn paths_from_env() -> Result<Vec<PathBuf>> {
     paths
         .map(|path| match fs::metadata(&path) {
             Ok(_) => Ok(path),
-            Err(error) => Err(Error::Input(format!("TILEHONE_TABLES: {}: {error}", path.display()))),
+            Err(error) => Err(Error::Input(format!("TILEHONE_TABLES: {}: {error}", shown(&path)))),
         })
         .collect()
 }
@@ -27,17 +28,24 @@ pub fn paths_from_env() -> Result<Vec<PathBuf>> {
 /// its `model_configs/` whose names give a family: base files first, then the others in byte order.
 pub fn discover(paths: &[impl AsRef<Path>]) -> Result<Vec<PathBuf>> {
     expand(paths, |folder| {
-        let (mut tables, others): (Vec<_>, Vec<_>) =
-            csv_files(folder)?.into_iter().partition(|path| Family::of_file(path).is_some());
-        tables.sort_by_key(|path| !(path.parent() == Some(folder) && is_base_file(path)));
-        for path in others.iter().filter(|path| file_name(path).contains("tuned") && !is_shape_list(path)) {
-            tracing::warn!("{} is not read: its name must hold one family's, as in `{}`", path.display(), EXAMPLE);
-        }
-        Ok(tables)
+        let mut files = csv_files(folder)?;
+        keep_tables(&mut files, folder, |path| path);
+        Ok(files)
     })
 }
 
-const EXAMPLE: &str = "a8w8_blockscale_tuned_gemm_MODEL.csv";
+/// Keeps those of a folder's CSV files whose names give a family, and puts the base files first.
+pub(crate) fn keep_tables<T>(files: &mut Vec<T>, folder: &Path, path_of: impl Fn(&T) -> &Path) {
+    const EXAMPLE: &str = "a8w8_blockscale_tuned_gemm_MODEL.csv";
+    files.retain(|file| {
+        let (path, is_table) = (path_of(file), Family::of_file(path_of(file)).is_some());
+        if !is_table && file_name(path).contains("tuned") && !is_shape_list(path) {
+            tracing::warn!("{} is not read: its name must hold one family's, as in `{EXAMPLE}`", shown(path));
+        }
+        is_table
+    });
+    files.sort_by_key(|file| !(path_of(file).parent() == Some(folder) && is_base_file(path_of(file))));
+}
 
 /// `paths`, with each folder replaced by the files that `list` finds in it, and with no file twice.
 pub(crate) fn expand(paths: &[impl AsRef<Path>], list: impl Fn(&Path) -> Result<Vec<PathBuf>>) -> Result<Vec<PathBuf>> {

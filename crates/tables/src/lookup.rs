@@ -120,7 +120,7 @@ impl Tables {
     }
 
     /// The token count to tune so that its row serves `problem`: the next power of two, or else the open-ended one.
-    pub(crate) fn tokens_to_tune(&self, target: &Target, problem: &Problem) -> usize {
+    pub fn tokens_to_tune(&self, target: &Target, problem: &Problem) -> usize {
         let padded = problem.tokens().next_power_of_two();
         let has_larger_row = self.device_rows(target, problem).is_some_and(|rows| rows.largest > OPEN_ENDED);
         if has_larger_row { padded } else { padded.min(OPEN_ENDED) }

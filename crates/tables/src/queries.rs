@@ -3,8 +3,11 @@
 use tilehone_core::Result;
 
 use crate::cell::{self, must_be};
+use crate::family::Family;
+use crate::key::Key;
+use crate::origin::Origin;
+use crate::sheet::Sheet;
 use crate::table::implied_gfx;
-use crate::{Family, Key, Origin, Sheet};
 
 /// One row of a file of queries.
 #[derive(Debug, Clone, PartialEq, Eq)]

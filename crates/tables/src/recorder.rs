@@ -82,8 +82,8 @@ impl KnownList {
         if !self.keys.contains(key) {
             shapes::add_row(&mut edits, key);
         }
+        self.head = edits.head();
         let new = edits.finish();
-        self.head = sheet.head_bytes();
         if !old.starts_with(&self.head) || !sheet.text().ends_with(['\n', '\r']) {
             // The header or the last line is not whole yet, so the next call starts again from the top.
             *self = Self::default();

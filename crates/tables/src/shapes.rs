@@ -7,9 +7,11 @@ use tilehone_core::{Error, Problem, Result};
 
 use crate::discover::{csv_files, expand, file_name, is_shape_list};
 use crate::edit::{self, Edits};
-use crate::origin::file_error;
+use crate::family::Family;
+use crate::key::Key;
+use crate::origin::{Origin, file_error};
 use crate::output_file::{Content, OutputFile};
-use crate::{Family, Key, Origin, Sheet, sheet};
+use crate::sheet::{Record, Sheet};
 
 /// A row of a shape list.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -71,7 +73,7 @@ pub fn parse(sheet: &Sheet, preshuffle: bool) -> Result<Vec<Listed>> {
     rows(sheet, family_of(sheet, preshuffle))
 }
 
-fn family_of(sheet: &Sheet, preshuffle: bool) -> Family {
+pub(crate) fn family_of(sheet: &Sheet, preshuffle: bool) -> Family {
     // The header gives the operator. The name can only choose among the families that have such a header.
     let by_header = Family::of_header(sheet, preshuffle);
     let name = file_name(sheet.path()).replace("untuned", "tuned");
@@ -89,7 +91,7 @@ pub(crate) fn each_row(sheet: &Sheet, family: Family) -> Result<impl Iterator<It
     let what = if family.is_moe() { "a list of MoE shapes" } else { "a list of GEMM shapes" };
     let columns = sheet.require(family.key_columns(), what)?;
     let kinds = Key::kinds(family);
-    let read = move |record: sheet::Record<'_>| {
+    let read = move |record: Record<'_>| {
         sheet.check_width(&record)?;
         let origin = sheet.origin(record.line);
         match Key::read(family, &kinds, columns.iter().map(|&column| record.cell(column))) {
@@ -128,22 +130,8 @@ pub(crate) fn list_in(folder: &Path, family: Family) -> PathBuf {
     folder.join(format!("{}.csv", family.untuned_name()))
 }
 
-/// The first list, byte for byte, with the shapes of the others that it lacks. Returns its bytes.
-pub fn merge(lists: &[Sheet]) -> Result<Vec<u8>> {
-    let first = lists.first().ok_or_else(|| Error::Input("there is no shape list to merge".into()))?;
-    let family = family_of(first, false);
-    let mut keys = Vec::new();
-    for list in &lists[1..] {
-        if family_of(list, false) != family {
-            let problem = format_args!("its shapes are not of {family}, as those of {} are", first.path().display());
-            return Err(file_error(list.path(), problem));
-        }
-        keys.extend(rows(list, family)?.into_iter().map(|shape| shape.key));
-    }
-    if keys.is_empty() { Ok(first.to_bytes()) } else { Ok(extended(first.path(), first.to_bytes(), family, &keys)?.0) }
-}
-
-fn extended(path: &Path, old: Vec<u8>, family: Family, keys: &[Key]) -> Result<(Vec<u8>, usize)> {
+/// A list's bytes with the keys of `family` that it lacks, and how many those are.
+pub(crate) fn extended(path: &Path, old: Vec<u8>, family: Family, keys: &[Key]) -> Result<(Vec<u8>, usize)> {
     let sheet = edit::open(path, old, &family.key_columns().join(","))?;
     let mut seen: HashSet<Key> = rows(&sheet, family)?.into_iter().map(|shape| shape.key).collect();
     let before = seen.len();
@@ -164,5 +152,5 @@ pub(crate) fn add_row(edits: &mut Edits<'_>, key: &Key) {
             cells[column] = cell;
         }
     }
-    edits.append(edits.line(cells));
+    edits.append(edits.line(&cells));
 }

@@ -7,10 +7,12 @@ use std::sync::Arc;
 
 use tilehone_core::Result;
 
-use crate::Origin;
-use crate::cell::{Kind, same_name};
-use crate::origin::file_error;
-use crate::text::{self, Charset, Line, quoted};
+use crate::cell::{self, Kind, same_name};
+pub(crate) use crate::csv_line::{join, split};
+use crate::csv_line::{padded_text, trim};
+use crate::escape::quoted;
+use crate::origin::{Origin, file_error};
+use crate::text::{self, Line, StoredText};
 
 const DELIMITERS: [u8; 5] = *b",;\t| ";
 /// How far down the header may be, and over how many lines a quoted cell may run.
@@ -22,12 +24,12 @@ const MAX_COLUMNS: usize = 16384;
 #[derive(Debug, Clone)]
 pub struct Sheet {
     path: Arc<Path>,
-    pub(crate) text: String,
-    pub(crate) charset: Charset,
-    pub(crate) delimiter: u8,
-    /// 0 in a file with no text.
-    pub(crate) header_line: usize,
-    pub(crate) columns: Vec<String>,
+    stored: StoredText,
+    delimiter: u8,
+    /// This is 0 in a file with no text.
+    header_line: usize,
+    columns: Vec<String>,
+    kinds: Vec<Kind>,
 }
 
 /// One record of a [`Sheet`].
@@ -51,31 +53,60 @@ impl Record<'_> {
 }
 
 impl Sheet {
-    /// Reads a file.
+    /// Reads a file, and warns of lines that may not be read as they were meant.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path, text::read_bytes(path)?)
+        Self::parse(path, text::read_bytes(path)?).inspect(Self::warn_of_doubts)
     }
 
     /// Reads the bytes of the file at `path`.
     pub fn parse(path: &Path, bytes: Vec<u8>) -> Result<Self> {
-        let (text, charset) = Charset::decode(path, bytes)?;
-        Self::from_text(path, text, charset)
+        Self::from_text(path, StoredText::decode(path, bytes)?)
     }
 
-    pub(crate) fn from_text(path: &Path, text: String, charset: Charset) -> Result<Self> {
-        text::check_line_lengths(path, &text)?;
-        let (header_line, delimiter, columns) = find_header(&text).unwrap_or((0, b',', Vec::new()));
+    pub(crate) fn from_text(path: &Path, stored: StoredText) -> Result<Self> {
+        text::check_line_lengths(path, &stored.text)?;
+        let (header_line, delimiter, columns) = find_header(&stored.text).unwrap_or((0, b',', Vec::new()));
         if columns.len() > MAX_COLUMNS {
             let header = Origin { path: path.into(), line: header_line };
             return Err(header.error(format_args!("the header is over the limit of {MAX_COLUMNS} columns")));
         }
-        Ok(Self { path: path.into(), text, charset, delimiter, header_line, columns })
+        let kinds = columns.iter().map(|name| Kind::of(name)).collect();
+        Ok(Self { path: path.into(), stored, delimiter, header_line, columns, kinds })
+    }
+
+    /// Logs the first line with an invalid byte, and the first that could be either a row or a comment.
+    pub(crate) fn warn_of_doubts(&self) {
+        if let Some(line) = self.stored.malformed_line() {
+            let encoding = self.stored.foreign_encoding().unwrap_or("UTF-8");
+            tracing::warn!(
+                "{}: bytes that are not {encoding} are read as U+FFFD; save the file as UTF-8",
+                self.origin(line)
+            );
+        }
+        if memchr::memchr2(b'#', b'`', self.text().as_bytes()).is_none() {
+            return;
+        }
+        let is_doubtful = |record: &Record<'_>| {
+            starts_as_comment(record) && self.has_sizes(record) && !self.is_commented_out_row(record)
+        };
+        let mut doubtful = self.all_records().filter(is_doubtful);
+        if let Some(first) = doubtful.next() {
+            let reading = if self.is_comment(&first) { "a comment, not as a row" } else { "a row, not as a comment" };
+            let more = Some(doubtful.count()).filter(|&more| more > 0).map(|more| format!(", as are {more} more"));
+            let (origin, start) = (self.origin(first.line), quoted(first.cell(0)));
+            tracing::warn!(
+                "{origin}: the line that starts with {start} is read as {reading}{}",
+                more.unwrap_or_default()
+            );
+        }
     }
 
     /// How the file differs from the CSV that AITER reads, if it does.
     pub(crate) fn foreign_form(&self) -> Option<String> {
-        if let Some(encoding) = self.charset.foreign() {
+        if let Some(encoding) = self.stored.foreign_encoding() {
             Some(format!("the file is in {encoding}, but must be in UTF-8"))
+        } else if let Some(line) = self.stored.malformed_line() {
+            Some(format!("the file must be in UTF-8, but line {line} has a byte that is not"))
         } else if self.header_line > 1 {
             Some(format!("the header is on line {}, but must be on line 1", self.header_line))
         } else {
@@ -84,19 +115,42 @@ impl Sheet {
         }
     }
 
-    /// The bytes that were read.
-    pub fn to_bytes(&self) -> Vec<u8> {
-        self.charset.encode(&self.text)
+    /// Whether this is the CSV that AITER reads, under exactly this header.
+    pub(crate) fn is_plain_with(&self, header: &[String]) -> bool {
+        let is_header = |line: Line<'_>| split(line.text, b',') == header && padded_text(line.text).is_none();
+        self.foreign_form().is_none() && self.header().is_some_and(is_header)
     }
 
-    /// The bytes up to the end of the header's line.
-    pub(crate) fn head_bytes(&self) -> Vec<u8> {
-        let end = text::lines(&self.text).take(self.header_line).last().map_or(0, |line| line.next);
-        self.charset.encode(&self.text[..end])
+    /// Whether there is a title above the header, or a comment under it.
+    pub(crate) fn has_remarks(&self) -> bool {
+        let mut above = text::lines(self.text()).take(self.header_line.saturating_sub(1));
+        above.any(|line| !trim(line.text).is_empty()) || self.all_records().any(|record| self.is_comment(&record))
+    }
+
+    /// The bytes that were read.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.stored.to_bytes()
+    }
+
+    pub(crate) fn stored(&self) -> &StoredText {
+        &self.stored
     }
 
     pub(crate) fn text(&self) -> &str {
-        &self.text
+        &self.stored.text
+    }
+
+    pub(crate) fn delimiter(&self) -> u8 {
+        self.delimiter
+    }
+
+    pub(crate) fn header(&self) -> Option<Line<'_>> {
+        text::lines(self.text()).nth(self.header_line.checked_sub(1)?)
+    }
+
+    /// The type of each column.
+    pub(crate) fn kinds(&self) -> &[Kind] {
+        &self.kinds
     }
 
     /// The file's path.
@@ -138,7 +192,7 @@ impl Sheet {
             return Err(header.error(format_args!("the header has two columns named {name}; remove one")));
         }
         let is_number = |cell: &&Cow<'_, str>| cell.parse::<f64>().is_ok();
-        for line in text::lines(&self.text).take(self.header_line - 1) {
+        for line in text::lines(self.text()).take(self.header_line - 1) {
             let cells = split(line.text, self.delimiter);
             if cells.len() >= names.len() && cells.iter().filter(is_number).count() >= 3 {
                 let problem = format_args!("this row lies above the header, on line {}; move it", self.header_line);
@@ -150,8 +204,33 @@ impl Sheet {
 
     /// The records under the header, less empty rows, `#` comments and repeats of the header.
     pub fn records(&self) -> impl Iterator<Item = Record<'_>> {
-        let is_empty = |record: &Record<'_>| record.cells.iter().all(|cell| cell.is_empty());
-        self.all_records().filter(move |record| !(is_empty(record) || is_remark(record) || self.repeats_header(record)))
+        self.all_records().filter(|record| self.is_row(record))
+    }
+
+    pub(crate) fn is_row(&self, record: &Record<'_>) -> bool {
+        !(record.cells.iter().all(|cell| cell.is_empty()) || self.is_comment(record) || self.repeats_header(record))
+    }
+
+    /// In a first column of free text, such as a note, `#123 slow` is a cell like any other.
+    pub(crate) fn is_comment(&self, record: &Record<'_>) -> bool {
+        starts_as_comment(record) && !(self.starts_with_free_text() && self.has_sizes(record))
+    }
+
+    fn starts_with_free_text(&self) -> bool {
+        self.columns.first().is_some_and(|name| Kind::known(name).is_none_or(|(_, usual)| usual == "_tag"))
+    }
+
+    /// Whether a record is about as wide as a row, with a size where a row has one.
+    fn has_sizes(&self, record: &Record<'_>) -> bool {
+        let mut cells = self.kinds.iter().zip(&record.cells).skip(1);
+        record.cells.len() + 1 >= self.columns.len()
+            && cells.any(|(&kind, cell)| kind == Kind::Size && cell::size(cell).is_ok())
+    }
+
+    /// Whether a valid first cell follows the `#`, so that the row was plainly switched off on purpose.
+    fn is_commented_out_row(&self, record: &Record<'_>) -> bool {
+        let cell = record.cell(0).trim_start_matches(['#', ' ']);
+        !self.starts_with_free_text() && (cell.is_empty() || cell::is_word(cell) || cell::number(cell).is_some())
     }
 
     pub(crate) fn repeats_header(&self, record: &Record<'_>) -> bool {
@@ -160,11 +239,11 @@ impl Sheet {
 
     /// Every record under the header that is not a blank line.
     pub(crate) fn all_records(&self) -> impl Iterator<Item = Record<'_>> {
-        let mut lines = text::lines(&self.text).skip(self.header_line);
+        let mut lines = text::lines(self.text()).skip(self.header_line);
         std::iter::from_fn(move || {
             let first = lines.find(|line| !trim(line.text).is_empty())?;
             let record = |last: Line<'_>| {
-                let text = &self.text[first.start..last.start + last.text.len()];
+                let text = &self.text()[first.start..last.start + last.text.len()];
                 Record { line: first.number, text, cells: split(text, self.delimiter), span: first.start..last.next }
             };
             // A quoted cell may hold line breaks. A stray quote must not swallow the rows below it.
@@ -194,8 +273,8 @@ impl Sheet {
     }
 }
 
-/// Whether a record is a `#` comment or a Markdown fence. A spreadsheet's `#REF!`, `#N/A` and `####` are bad cells.
-fn is_remark(record: &Record<'_>) -> bool {
+/// Whether a record starts as a `#` comment or a Markdown fence does. A spreadsheet's `#REF!`, `#N/A` and `####` are bad cells.
+fn starts_as_comment(record: &Record<'_>) -> bool {
     let Some(rest) = record.cell(0).strip_prefix('#') else { return record.cell(0).starts_with("```") };
     let is_code = !rest.contains(|c: char| c.is_lowercase() || c == ' ');
     let is_error = is_code && (rest.ends_with(['!', '?', '#']) || rest.starts_with('N'));
@@ -222,81 +301,4 @@ fn find_header(text: &str) -> Option<(usize, u8, Vec<String>)> {
         }
     }
     best
-}
-
-fn trim(cell: &str) -> &str {
-    match cell.as_bytes() {
-        [b'!'..=b'~', .., b'!'..=b'~'] | [b'!'..=b'~'] => cell,
-        // Joining files leaves byte order marks inside, and editors leave the other two.
-        _ => cell.trim_matches(|c: char| c.is_whitespace() || matches!(c, '\u{feff}' | '\u{200b}' | '\u{1a}')),
-    }
-}
-
-pub(crate) fn split(record: &str, delimiter: u8) -> Vec<Cow<'_, str>> {
-    if record.contains('"') {
-        return split_quoted(record, delimiter);
-    }
-    if delimiter == b' ' {
-        return record.split_whitespace().map(Cow::Borrowed).collect();
-    }
-    let mut cells = Vec::with_capacity(16);
-    let mut start = 0;
-    for (end, _) in record.bytes().enumerate().filter(|&(_, byte)| byte == delimiter) {
-        cells.push(Cow::Borrowed(trim(&record[start..end])));
-        start = end + 1;
-    }
-    cells.push(Cow::Borrowed(trim(&record[start..])));
-    cells
-}
-
-thread_local! {
-    /// Building a reader builds its automaton, which takes far longer than reading a line.
-    static READER: std::cell::RefCell<Option<(u8, csv_core::Reader)>> = const { std::cell::RefCell::new(None) };
-}
-
-fn split_quoted(record: &str, delimiter: u8) -> Vec<Cow<'static, str>> {
-    use csv_core::ReadFieldResult::{Field, InputEmpty};
-
-    READER.with_borrow_mut(|cached| {
-        cached.take_if(|(built_for, _)| *built_for != delimiter);
-        let build = || (delimiter, csv_core::ReaderBuilder::new().delimiter(delimiter).build());
-        let (_, reader) = cached.get_or_insert_with(build);
-        reader.reset();
-        let mut cells = Vec::new();
-        let mut cell = vec![0; record.len() + 1];
-        let (mut input, mut filled) = (record.as_bytes(), 0);
-        loop {
-            // A quote opens a cell only as its first byte.
-            while let (0, [b' ', rest @ ..]) = (filled, input) {
-                input = rest;
-            }
-            let (state, read, written) = reader.read_field(input, &mut cell[filled..]);
-            (input, filled) = (&input[read..], filled + written);
-            match state {
-                InputEmpty => {}
-                Field { .. } => {
-                    cells.push(Cow::Owned(trim(&String::from_utf8_lossy(&cell[..filled])).to_owned()));
-                    filled = 0;
-                }
-                _ => return cells,
-            }
-        }
-    })
-}
-
-/// A record's text, with quotes where a cell needs them.
-pub(crate) fn join(cells: impl IntoIterator<Item = impl AsRef<str>>, delimiter: u8) -> String {
-    let delimiter = char::from(delimiter);
-    let mut record = String::new();
-    for cell in cells {
-        let cell = cell.as_ref();
-        if cell.contains([delimiter, '"', '\n', '\r']) || (cell.is_empty() && delimiter == ' ') {
-            record.extend(["\"", &cell.replace('"', "\"\""), "\""]);
-        } else {
-            record += cell;
-        }
-        record.push(delimiter);
-    }
-    record.pop();
-    record
 }

@@ -5,12 +5,17 @@ use std::path::Path;
 use tilehone_core::{Result, Target};
 
 use crate::cell::{self, Kind};
-use crate::{Family, Key, Origin, Record, Sheet};
+use crate::decimals::Decimals;
+use crate::family::Family;
+use crate::key::Key;
+use crate::origin::Origin;
+use crate::sheet::{Record, Sheet};
 
 /// A tuned table of any family and for any targets.
 #[derive(Debug, Clone)]
 pub struct Table {
     sheet: Sheet,
+    decimals: Decimals,
     family: Family,
     key: Vec<usize>,
     kinds: Vec<Kind>,
@@ -61,6 +66,7 @@ impl Table {
             kernels = found[key_columns.len()..][..kernel_columns.len()].to_vec();
         }
         Ok(Self {
+            decimals: Decimals::of(&sheet),
             family,
             key,
             kinds: Key::kinds(family),
@@ -77,6 +83,10 @@ impl Table {
     /// The file.
     pub fn sheet(&self) -> &Sheet {
         &self.sheet
+    }
+
+    pub(crate) fn decimals(&self) -> &Decimals {
+        &self.decimals
     }
 
     /// The family.
@@ -154,12 +164,29 @@ impl TableRow<'_> {
 
     /// The number in a column.
     pub fn number(&self, column: &str) -> Option<f64> {
-        cell::number(self.get(column))
+        self.table.decimals.read(&self.record, self.get(column)).ok()
     }
 
     /// Microseconds per call, if the row holds a valid time.
     pub fn us(&self) -> Option<f64> {
-        cell::number(self.at(self.table.us)).filter(|us| us.is_finite() && *us > 0.0)
+        self.stated_us().ok().flatten().filter(|us| us.is_finite() && *us > 0.0)
+    }
+
+    /// As [`TableRow::us`], with a warning if the cell cannot be read.
+    pub(crate) fn us_or_warn(&self) -> Option<f64> {
+        self.stated_us().inspect_err(|error| tracing::warn!("{error}; the row counts as untimed")).ok()?;
+        self.us()
+    }
+
+    /// The number in `us`, valid as a time or not, unless the cell is empty.
+    pub(crate) fn stated_us(&self) -> Result<Option<f64>> {
+        let cell = Some(self.us_cell()).filter(|cell| !cell.is_empty());
+        let us = cell.map(|cell| self.table.decimals.read(&self.record, cell)).transpose();
+        us.map_err(|problem| self.origin().error(format_args!("us {problem}")))
+    }
+
+    pub(crate) fn us_cell(&self) -> &str {
+        self.at(self.table.us)
     }
 
     /// The `_tag` cell.

@@ -54,7 +54,7 @@ impl Row {
             return Err(origin.error(format_args!("the kernel {}", must_be(names[0], expected))));
         };
         let us = row.us();
-        if us.is_none() && !row.get("us").is_empty() && row.number("us") != Some(0.0) {
+        if row.stated_us()?.is_some_and(|stated| us.is_none() && stated != 0.0) {
             return Err(origin.error(format_args!("us {}", must_be(row.get("us"), "a time in microseconds"))));
         }
         let kernel = Kernel { libtype, name: names[0].into(), name2: names.get(1).map(|&name| name.into()) };

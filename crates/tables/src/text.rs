@@ -4,13 +4,11 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::{Encoding, UTF_8, UTF_16LE};
 use tilehone_core::Result;
 
-use crate::Origin;
 pub use crate::escape::printable;
-pub(crate) use crate::escape::quoted;
-use crate::origin::file_error;
+use crate::origin::{Origin, file_error};
 
 /// The largest file that is read.
 pub const MAX_FILE_BYTES: usize = 256 << 20;
@@ -27,63 +25,100 @@ pub fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     read_open(path, &File::open(path).map_err(|error| file_error(path, error))?)
 }
 
+/// The bytes of `file` from its present position on.
 pub(crate) fn read_open(path: &Path, file: &File) -> Result<Vec<u8>> {
-    let too_large = || file_error(path, format_args!("the file is over the limit of {} MB", MAX_FILE_BYTES >> 20));
     let size = file.metadata().map_err(|error| file_error(path, error))?.len();
-    if size > MAX_FILE_BYTES as u64 {
-        return Err(too_large());
-    }
+    check_size(path, usize::try_from(size).unwrap_or(usize::MAX))?;
     // A pipe states no size, so the limit holds for the reading too.
     let mut bytes = Vec::new();
     file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(|error| file_error(path, error))?;
-    if bytes.len() > MAX_FILE_BYTES { Err(too_large()) } else { Ok(bytes) }
+    bytes.shrink_to_fit();
+    check_size(path, bytes.len()).map(|()| bytes)
 }
 
-/// Text from UTF-8, UTF-16 with a byte order mark, or Windows-1252. The mark is dropped. `path` is for messages.
+pub(crate) fn check_size(path: &Path, bytes: usize) -> Result<()> {
+    if bytes <= MAX_FILE_BYTES {
+        return Ok(());
+    }
+    Err(file_error(path, format_args!("the file is over the limit of {} MB", MAX_FILE_BYTES >> 20)))
+}
+
+/// Text from UTF-8, or from UTF-16 with a byte order mark. The mark is dropped, and a byte that is invalid becomes
+/// U+FFFD. `path` is for messages.
 pub fn decode(path: &Path, bytes: Vec<u8>) -> Result<String> {
-    Charset::decode(path, bytes).map(|(text, _)| text)
+    StoredText::decode(path, bytes).map(|stored| stored.text)
 }
 
-/// How a text was stored.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Charset {
+/// A file's text, with what it takes to write it back as it was.
+#[derive(Debug, Clone)]
+pub(crate) struct StoredText {
+    pub text: String,
     encoding: &'static Encoding,
-    pub has_mark: bool,
+    byte_order_mark: Vec<u8>,
+    /// The bytes after the mark, if the text cannot give them back because some are invalid.
+    malformed: Option<Vec<u8>>,
 }
 
-impl Charset {
-    pub fn decode(path: &Path, bytes: Vec<u8>) -> Result<(String, Self)> {
-        let marked = Encoding::for_bom(&bytes).is_some();
-        let (text, encoding) = match String::from_utf8(bytes) {
-            Ok(text) if !marked => (text, UTF_8),
-            other => {
-                let bytes = other.map_or_else(|error| error.into_bytes(), String::into_bytes);
-                let (text, encoding, _) = WINDOWS_1252.decode(&bytes);
-                (text.into_owned(), encoding)
-            }
-        };
+impl StoredText {
+    pub fn decode(path: &Path, mut bytes: Vec<u8>) -> Result<Self> {
+        let (text, encoding, is_malformed) = UTF_8.decode(&bytes);
         if text.contains('\0') {
             let problem = "the file has NUL bytes, so it is a workbook, an archive or other binary data, or UTF-16 \
                            with no byte order mark; save it as UTF-8 text";
             return Err(file_error(path, problem));
         }
-        Ok((text, Self { encoding, has_mark: marked }))
+        let text = text.into_owned();
+        let byte_order_mark = bytes.drain(..Encoding::for_bom(&bytes).map_or(0, |(_, length)| length)).collect();
+        Ok(Self { text, encoding, byte_order_mark, malformed: is_malformed.then_some(bytes) })
     }
 
-    pub fn encode(self, text: &str) -> Vec<u8> {
-        let text = if self.has_mark { format!("\u{feff}{text}") } else { text.to_owned() };
-        if self.encoding == UTF_16LE {
-            text.encode_utf16().flat_map(u16::to_le_bytes).collect()
-        } else if self.encoding == UTF_16BE {
-            text.encode_utf16().flat_map(u16::to_be_bytes).collect()
-        } else {
-            self.encoding.encode(&text).0.into_owned()
-        }
+    pub fn has_mark(&self) -> bool {
+        !self.byte_order_mark.is_empty()
+    }
+
+    pub fn is_malformed(&self) -> bool {
+        self.malformed.is_some()
+    }
+
+    /// The first line with an invalid byte.
+    pub fn malformed_line(&self) -> Option<usize> {
+        self.malformed.as_ref()?;
+        lines(&self.text).find(|line| line.text.contains(char::REPLACEMENT_CHARACTER)).map(|line| line.number)
     }
 
     /// The encoding's name, unless it is UTF-8.
-    pub fn foreign(self) -> Option<&'static str> {
+    pub fn foreign_encoding(&self) -> Option<&'static str> {
         (self.encoding != UTF_8).then(|| self.encoding.name())
+    }
+
+    /// Whether [`StoredText::encode`] gives the file's bytes back from [`StoredText::source`].
+    pub fn is_editable(&self) -> bool {
+        self.encoding == UTF_8 || !self.is_malformed()
+    }
+
+    /// The text in UTF-8, in which the invalid bytes of a UTF-8 file stay as they are.
+    pub fn source(&self) -> &[u8] {
+        self.malformed.as_deref().filter(|_| self.encoding == UTF_8).unwrap_or(self.text.as_bytes())
+    }
+
+    /// A file in this one's encoding, from bytes such as those of [`StoredText::source`].
+    pub fn encode(&self, source: Vec<u8>) -> Vec<u8> {
+        let mut bytes = self.byte_order_mark.clone();
+        if self.encoding == UTF_8 {
+            bytes.extend(source);
+        } else {
+            let unit_bytes = if self.encoding == UTF_16LE { u16::to_le_bytes } else { u16::to_be_bytes };
+            bytes.extend(String::from_utf8_lossy(&source).encode_utf16().flat_map(unit_bytes));
+        }
+        bytes
+    }
+
+    /// The bytes that were read.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        match &self.malformed {
+            Some(bytes) => [self.byte_order_mark.as_slice(), bytes].concat(),
+            None => self.encode(self.text.clone().into_bytes()),
+        }
     }
 }
 

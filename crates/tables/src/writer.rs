@@ -3,13 +3,17 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use tilehone_core::{Catalog, Error, Kernel, Problem, Result, Target};
+use tilehone_core::{Catalog, Error, Kernel, Problem, Result, Target, kernel_id};
 
+use crate::cell;
 use crate::edit::{self, Edits};
 use crate::escape::shown;
+use crate::family::Family;
+use crate::key::Key;
 use crate::origin::file_error;
 use crate::output_file::{Content, OutputFile, is_stream};
-use crate::{Family, Key, Sheet, Table};
+use crate::sheet::Record;
+use crate::table::Table;
 
 /// What the tuner found for one problem: the makings of a row.
 #[derive(Debug, Clone, PartialEq)]
@@ -105,7 +109,7 @@ impl Writer {
         for (identity, cells) in rows {
             let mut twins = old.iter().filter(|(other, _)| other == identity).map(|(_, record)| record);
             let replaced = twins.next();
-            let line = edits.line(arrange(sheet, cells, adds_tag, replaced));
+            let line = arrange(table, &edits, cells, adds_tag, replaced);
             if let Some(record) = replaced {
                 edits.replace(record, Some(line));
                 twins.for_each(|twin| edits.replace(twin, None));
@@ -129,7 +133,6 @@ impl Writer {
             return Err(refuse(&format!("{} us is not a time", row.us)));
         }
         let entry = catalog.entry(&row.kernel.name).ok_or_else(|| refuse("the kernel is not in the registry"))?;
-        let id = catalog.entries().iter().position(|other| other.name == entry.name);
         // The other figures follow from the times as written, so that the row agrees with itself.
         let us = rounded(row.us, 4).max(1e-4);
         let us1 = rounded(row.us1.clamp(0.0, us), 4);
@@ -139,7 +142,7 @@ impl Writer {
             ("gfx", row.target.gfx.clone()),
             ("cu_num", row.target.cu_num.to_string()),
             ("libtype", row.kernel.libtype.to_string()),
-            ("kernelId", id.map_or_else(|| "-1".into(), |id| id.to_string())),
+            ("kernelId", kernel_id(&entry.name).to_string()),
             ("splitK", entry.split_k.to_string()),
             ("ksplit", entry.split_k.to_string()),
             ("block_m", entry.block_m.to_string()),
@@ -167,23 +170,22 @@ impl Writer {
 /// Columns of any of our families, with their cells.
 type Cells = Vec<(&'static str, String)>;
 
-/// `cells` in the sheet's order. A column that is not ours keeps the cell of the row that is replaced.
-fn arrange<'a>(
-    sheet: &Sheet,
-    cells: &'a Cells,
-    adds_tag: bool,
-    replaced: Option<&'a crate::Record<'_>>,
-) -> Vec<&'a str> {
-    let width = sheet.columns().len();
-    let mut line: Vec<&str> = (0..width).map(|column| replaced.map_or("", |record| record.cell(column))).collect();
+/// `cells` as a line of `table`. A column that is not ours keeps the cell of the row that is replaced.
+fn arrange(table: &Table, edits: &Edits<'_>, cells: &Cells, adds_tag: bool, replaced: Option<&Record<'_>>) -> Vec<u8> {
+    let sheet = table.sheet();
+    let mut line = replaced.map(|record| edits.stored_cells(record)).unwrap_or_default();
+    line.resize(sheet.columns().len(), Vec::new());
     for (name, cell) in cells {
+        // Among decimal commas, `7.125` could be read as 7125, but `7.1250` cannot.
+        let is_ambiguous = table.decimals().has_commas() && cell::ambiguous_mark(cell).is_some();
+        let cell = format!("{cell}{}", if is_ambiguous { "0" } else { "" }).into_bytes();
         match sheet.column(name) {
             Some(column) => line[column] = cell,
             None if adds_tag && *name == "_tag" => line.push(cell),
             None => {}
         }
     }
-    line
+    edits.line(&line)
 }
 
 impl Measurement {

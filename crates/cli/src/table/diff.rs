@@ -4,19 +4,16 @@ use std::path::PathBuf;
 
 use clap::Args;
 use serde_json::{Value, json};
-use tilehone_core::{Error, Result};
+use tilehone_core::Result;
 use tilehone_tables::escape::markdown_code as code;
-use tilehone_tables::{Change, Family, Side, Table, diff};
+use tilehone_tables::{Change, Side, Source, Tally, diff_sources};
 
-use super::{counted, read_tables};
 use crate::Answer;
-use crate::output::{self, Format, Rows};
-
-const KINDS: [&str; 3] = ["added", "removed", "changed"];
+use crate::output::{self, Format, Rows, counted};
 
 #[derive(Args)]
 pub struct Diff {
-    /// The table, or folder of tables, before
+    /// The table, or folder of tables, before: a path, or REV:PATH for one at a git revision
     old: PathBuf,
     /// The same after
     new: PathBuf,
@@ -27,26 +24,13 @@ pub struct Diff {
 
 impl Diff {
     pub fn run(self) -> Result<Answer> {
-        let (mut old, mut new) = (read_tables(&self.old)?, read_tables(&self.new)?);
-        if old.is_empty() && new.is_empty() {
-            let (old, new) = (self.old.display(), self.new.display());
-            return Err(Error::Input(format!("neither {old} nor {new} holds a tuned table")));
-        }
-        // A copy such as `before.csv` names no family, so it takes that of the table that it is compared with.
-        if let ([old], [new]) = (&mut old[..], &mut new[..]) {
-            match [&*old, &*new].map(|table| Family::of_file(table.sheet().path())) {
-                [None, Some(family)] => *old = Table::new(old.sheet().clone(), family)?,
-                [Some(family), None] => *new = Table::new(new.sheet().clone(), family)?,
-                _ => {}
-            }
-        }
-        let changes = diff(&old, &new);
+        let changes = diff_sources(&Source::named(&self.old)?, &Source::named(&self.new)?)?;
         match self.format {
             Format::Table => output::text(markdown(&changes))?,
             Format::Csv => rows(&changes).print(Format::Csv)?,
             Format::Json => {
-                let [added, removed, changed] = KINDS.map(|kind| count(&changes, kind));
-                let (speedup, rows) = (mean_speedup(&changes), rows(&changes).objects());
+                let (Tally { added, removed, changed, speedup }, rows) =
+                    (Tally::of(&changes), rows(&changes).objects());
                 output::json(
                     &json!({ "added": added, "removed": removed, "changed": changed, "speedup": speedup, "rows": rows }),
                 )?;
@@ -56,23 +40,13 @@ impl Diff {
     }
 }
 
-fn count(changes: &[Change], kind: &str) -> usize {
-    changes.iter().filter(|change| change.kind() == kind).count()
-}
-
-/// The geometric mean over the changed rows, fallback rows aside.
-fn mean_speedup(changes: &[Change]) -> Option<f64> {
-    let logs: Vec<f64> =
-        changes.iter().filter(|change| !change.fallback).filter_map(Change::speedup).map(f64::ln).collect();
-    (!logs.is_empty()).then(|| (logs.iter().sum::<f64>() / logs.len() as f64).exp())
-}
-
 fn rows(changes: &[Change]) -> Rows {
     let columns = "change family gfx cu_num shape tokens fallback old_us new_us speedup old_kernel new_kernel";
     let mut rows = Rows::new(columns.split(' '));
     for change @ Change { target, key, fallback, old, new } in changes {
         let both = |cell: fn(&Side) -> Value| [old, new].map(|side| side.as_ref().map_or(Value::Null, cell));
-        let mut cells = vec![json!(change.kind()), json!(key.family().name()), json!(target.gfx), json!(target.cu_num)];
+        let mut cells =
+            vec![json!(change.kind().name()), json!(key.family().name()), json!(target.gfx), json!(target.cu_num)];
         cells.extend([json!(key.describe_shape()), json!(key.tokens()), json!(fallback)]);
         cells.extend(both(|side| json!(side.us)));
         cells.push(json!(change.speedup().map(|speedup| (speedup * 1e4).round() / 1e4)));
@@ -83,10 +57,9 @@ fn rows(changes: &[Change]) -> Rows {
 }
 
 fn tally(changes: &[Change]) -> String {
-    let counts = KINDS.map(|kind| format!("{} {kind}", count(changes, kind))).join(", ");
-    let speedup =
-        mean_speedup(changes).map(|speedup| format!("; the changed rows run {speedup:.2}x as fast (geometric mean)"));
-    counts + &speedup.unwrap_or_default()
+    let Tally { added, removed, changed, speedup } = Tally::of(changes);
+    let speedup = speedup.map(|speedup| format!("; the changed rows run {speedup:.2}x as fast (geometric mean)"));
+    format!("{added} added, {removed} removed, {changed} changed{}", speedup.unwrap_or_default())
 }
 
 fn markdown(changes: &[Change]) -> String {
@@ -109,7 +82,7 @@ fn markdown(changes: &[Change]) -> String {
             kernels.dedup();
             let cells = [
                 family.token_column().map(|_| key.tokens().to_string()),
-                Some(format!("{}{}", change.kind(), if change.fallback { " (fallback)" } else { "" })),
+                Some(format!("{}{}", change.kind().name(), if change.fallback { " (fallback)" } else { "" })),
                 old_us,
                 new_us,
                 change.speedup().map(|speedup| format!("{speedup:.2}x")),

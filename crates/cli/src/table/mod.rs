@@ -2,18 +2,13 @@
 
 mod check;
 mod diff;
-mod git;
 mod lookup;
 mod merge;
 mod query_flags;
 mod report;
 
-use std::fs;
-use std::path::{Path, PathBuf};
-
 use clap::Subcommand;
-use tilehone_core::{Error, Result};
-use tilehone_tables::{Table, discover};
+use tilehone_core::Result;
 
 use crate::Answer;
 
@@ -41,25 +36,4 @@ impl Command {
             Self::Report(command) => command.run(),
         }
     }
-}
-
-/// The tables that a file or folder stands for.
-fn read_tables(path: &Path) -> Result<Vec<Table>> {
-    discover(&[path])?.iter().map(|file| Table::read(file)).collect()
-}
-
-/// Refuses an output that would replace one of the inputs.
-fn protect<'a>(mut inputs: impl Iterator<Item = &'a Path>, output: &Path) -> Result<()> {
-    let real = |path: &Path| -> Option<PathBuf> { fs::canonicalize(path).ok() };
-    match real(output) {
-        Some(output_file) if inputs.any(|input| real(input).as_ref() == Some(&output_file)) => Err(Error::Input(
-            format!("{} is one of the inputs, which stay untouched; give another -o", output.display()),
-        )),
-        _ => Ok(()),
-    }
-}
-
-/// `1 row`, `2 rows`.
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -4,10 +4,15 @@ use std::collections::HashSet;
 
 use tilehone_core::Result;
 
-use super::{Finding, Rule, Tree};
+use super::finding::{Finding, Rule};
+use super::tree::Tree;
 use crate::cell::{Kind, same_name};
-use crate::text::{self, Charset, quoted};
-use crate::{Family, Sheet, Table, sheet};
+use crate::csv_line;
+use crate::escape::quoted;
+use crate::family::Family;
+use crate::sheet::Sheet;
+use crate::table::Table;
+use crate::text::{self, StoredText};
 
 /// The table, if its rows can be read.
 pub(super) fn open(
@@ -17,16 +22,17 @@ pub(super) fn open(
     family: Family,
     findings: &mut Vec<Finding>,
 ) -> Result<Option<Table>> {
-    let path = tree.root.join(name);
+    let path = tree.root().join(name);
     let bad_header = |message: String| Finding::new(Rule::BadHeader, name, 1, message);
-    let Ok((text, charset)) = Charset::decode(&path, bytes.to_vec()) else {
+    let Ok(stored) = StoredText::decode(&path, bytes.to_vec()) else {
         findings
             .push(bad_header("the file has NUL bytes, so it is not UTF-8 text".into()).help("save it as UTF-8 CSV"));
         return Ok(None);
     };
-    let sheet = Sheet::from_text(&path, text, charset)?;
-    if charset.has_mark || sheet.text.contains('\r') {
-        let what = if charset.has_mark { "a byte order mark" } else { "carriage returns" };
+    let has_mark = stored.has_mark();
+    let sheet = Sheet::from_text(&path, stored)?;
+    if has_mark || sheet.text().contains('\r') {
+        let what = if has_mark { "a byte order mark" } else { "carriage returns" };
         let finding = Finding::new(Rule::LineEnding, name, 1, format!("the file has {what}"));
         findings.push(finding.help("save it as UTF-8 with no mark, and end its lines with LF"));
     }
@@ -34,7 +40,7 @@ pub(super) fn open(
     let before = findings.len();
     let is_marker =
         |line: &str| line.as_bytes().first_chunk::<7>().is_some_and(|start| b"<=>|".map(|c| [c; 7]).contains(start));
-    findings.extend(text::lines(&sheet.text).filter(|line| is_marker(line.text)).map(|line| {
+    findings.extend(text::lines(sheet.text()).filter(|line| is_marker(line.text)).map(|line| {
         Finding::new(Rule::ConflictMarker, name, line.number, "a merge left this conflict marker")
             .help("keep the rows that belong, and delete the markers")
     }));
@@ -54,7 +60,7 @@ fn header_fault(sheet: &Sheet, family: Family) -> Option<String> {
     if let Some(fault) = sheet.foreign_form() {
         return Some(fault);
     }
-    let names = sheet::split(text::lines(&sheet.text).next()?.text, b',');
+    let names = csv_line::split(sheet.header()?.text, b',');
     let mut seen = HashSet::new();
     if let Some(position) = names.iter().position(|name| name.is_empty()) {
         return Some(format!("column {} has no name", position + 1));

@@ -71,6 +71,7 @@ rules! {
     LineEnding Warning "line-ending",
     StraySpace Warning "stray-space",
     KernelIdMismatch Warning "kernel-id-mismatch",
+    NewKernel Warning "new-kernel",
 }
 
 impl fmt::Display for Rule {

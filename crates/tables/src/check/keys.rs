@@ -4,8 +4,10 @@ use std::collections::HashMap;
 
 use tilehone_core::Target;
 
-use super::{Finding, Rule};
-use crate::{Family, Key, TableRow};
+use super::finding::{Finding, Rule};
+use crate::family::Family;
+use crate::key::Key;
+use crate::table::TableRow;
 
 #[derive(Clone, Copy)]
 struct Seen<'a> {
@@ -42,9 +44,16 @@ impl<'a> Keys<'a> {
         self.count += 1;
     }
 
-    pub fn report(mut self, findings: &mut Vec<Finding>) {
+    /// `base_line` gives a row's place in the base. Of rows with one key, one that was there is not the duplicate.
+    pub fn report(mut self, base_line: impl Fn(&str, usize) -> Option<(String, usize)>, findings: &mut Vec<Finding>) {
+        let base_file = format!("{}.csv", self.family.name());
+        let seniority = |row: &Seen<'_>| {
+            let place = base_line(row.file, row.line).map(|(file, line)| (file != base_file, file, line));
+            (place.is_none(), place)
+        };
         for ((target, shape, _), rows) in &mut self.shapes {
             rows.sort_by_key(|row| row.tokens);
+            rows.chunk_by_mut(|a, b| a.tokens == b.tokens).for_each(|twins| twins.sort_by_cached_key(seniority));
             rows.dedup_by(|later, first| {
                 let is_duplicate = later.tokens == first.tokens;
                 findings.extend(is_duplicate.then(|| duplicate(target, shape, first, later)));

@@ -2,21 +2,28 @@
 
 use std::collections::HashMap;
 
-use tilehone_core::{Catalog, Kernel, Libtype, Result, Role, Target};
+use tilehone_core::{Catalog, Kernel, Libtype, Result, Role, Target, kernel_id};
 
-use super::values::integer;
-use super::{REGISTRY_FILE, Rule, Tree};
+use super::finding::Rule;
+use super::spelling::integer;
+use super::tree::Tree;
 use crate::amd::number_after;
 use crate::cell::is_word;
-use crate::text::quoted;
-use crate::{Sheet, TableRow};
+use crate::escape::quoted;
+use crate::sheet::Sheet;
+use crate::table::TableRow;
+
+pub(super) const REGISTRY_FILE: &str = "registry.csv";
 
 /// A rule that a kernel breaks, and how.
 pub(super) type Fault = (Rule, String);
 
+/// The ids of each name.
+type Ids = HashMap<String, Vec<i64>>;
+
 pub(super) struct Registry<'a> {
-    /// AITER's ids by libtype and name.
-    listed: HashMap<String, HashMap<String, Vec<i64>>>,
+    /// AITER's kernels by libtype.
+    listed: HashMap<String, Ids>,
     catalogs: &'a [&'a dyn Catalog],
 }
 
@@ -24,7 +31,7 @@ impl<'a> Registry<'a> {
     pub fn read(tree: &Tree, catalogs: &'a [&'a dyn Catalog]) -> Result<Self> {
         let mut registry = Self { listed: HashMap::new(), catalogs };
         let Some(bytes) = tree.files.get(REGISTRY_FILE) else { return Ok(registry) };
-        let sheet = Sheet::parse(&tree.root.join(REGISTRY_FILE), bytes.clone())?;
+        let sheet = Sheet::parse(&tree.root().join(REGISTRY_FILE), bytes.clone())?;
         let columns = sheet.require(&["libtype", "kernelId", "kernelName"], "a registry")?;
         for record in sheet.records() {
             let [libtype, id, name] = [0, 1, 2].map(|index| record.cell(columns[index]));
@@ -50,9 +57,20 @@ impl<'a> Registry<'a> {
             let message = format!("{} states a length of {stated}, but its name is {} long", quoted(name), inner.len());
             return Some((Rule::UnknownKernel, message));
         }
-        if self.listed.is_empty() {
-            return None;
-        }
+        let (libtype, names) = self.listed_for(name, libtype)?;
+        let Some(ids) = names.get(name).or_else(|| names.get(flydsl_stem(name)?)) else {
+            return Some((Rule::UnknownKernel, format!("{REGISTRY_FILE} has no {libtype} kernel {}", quoted(name))));
+        };
+        id_fault(name, integer(id)?, ids)
+    }
+
+    /// Whether `registry.csv` lists the names of this kernel's libtype.
+    pub fn covers(&self, name: &str, libtype: &str) -> bool {
+        self.listed_for(name, libtype).is_some()
+    }
+
+    /// A kernel's libtype, which its name implies where the row has none, and that libtype's ids by name.
+    fn listed_for(&self, name: &str, libtype: &str) -> Option<(&String, &Ids)> {
         let by_prefix = ["flydsl", "opus", "cktile"].into_iter().find(|prefix| name.starts_with(prefix));
         let implied = match by_prefix {
             Some(libtype) => libtype,
@@ -60,12 +78,7 @@ impl<'a> Registry<'a> {
             None if name.ends_with("_cktile") => "cktile",
             None => "ck",
         };
-        let libtype = if libtype.is_empty() { implied } else { libtype };
-        let names = self.listed.get(libtype)?;
-        let Some(ids) = names.get(name).or_else(|| names.get(flydsl_stem(name)?)) else {
-            return Some((Rule::UnknownKernel, format!("{REGISTRY_FILE} has no {libtype} kernel {}", quoted(name))));
-        };
-        id_fault(name, integer(id)?, ids)
+        self.listed.get_key_value(if libtype.is_empty() { implied } else { libtype })
     }
 
     /// Checks the kernels of one of our rows.
@@ -109,8 +122,7 @@ fn check_ours(catalog: &dyn Catalog, row: &TableRow<'_>, faults: &mut Vec<Fault>
             let message = format!("block_m is {block_m}, but {} has tiles of {}", quoted(name), entry.block_m);
             faults.push((Rule::BlockMMismatch, message));
         }
-        let position = catalog.entries().iter().position(|other| other.name == name);
-        faults.extend(integer(row.get("kernelId")).zip(position).and_then(|(id, at)| id_fault(name, id, &[at as i64])));
+        faults.extend(integer(row.get("kernelId")).and_then(|id| id_fault(name, id, &[kernel_id(name).into()])));
         entries.push(entry);
     }
     let Some(first) = entries.first() else { return Ok(()) };

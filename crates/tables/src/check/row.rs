@@ -1,13 +1,16 @@
 //! The rules that one row decides.
 
+use super::finding::{Finding, Rule};
 use super::registry::{Fault, Registry};
-use super::values::{self, integer};
-use super::{Finding, Rule};
+use super::spelling::{self, integer};
 use crate::amd::{is_reachable, number_after, padded_tokens};
 use crate::cell::{Kind, must_be};
+use crate::csv_line;
+use crate::escape::quoted;
+use crate::family::Family;
 use crate::key::{FNUZ, FP8};
-use crate::text::{self, quoted};
-use crate::{Family, Record, Table, TableRow};
+use crate::sheet::Record;
+use crate::table::{Table, TableRow};
 
 /// The positions of the columns that the rules read, found once per file.
 struct Columns {
@@ -75,6 +78,15 @@ impl<'a> RowRules<'a> {
         Some(row)
     }
 
+    /// The kernels that a row for an AMD GPU names, each with whether the rules could judge the name.
+    pub fn amd_kernel_names<'r>(&'r self, row: &'r TableRow<'_>) -> impl Iterator<Item = (&'r str, bool)> {
+        let (is_amd, libtype) = (self.table.is_for_amd(&row.record), row.at(self.at.libtype));
+        let names = row.kernels().filter(move |name| is_amd && !matches!(*name, "" | "0" | "Null"));
+        let is_judged =
+            move |name| self.registry.covers(name, libtype) || self.registry.amd_fault(name, libtype, "").is_some();
+        names.map(move |name| (name, is_judged(name)))
+    }
+
     fn read(&self, record: Record<'a>) -> Result<TableRow<'a>, Fault> {
         let (table, names) = (self.table, self.table.sheet().columns());
         if table.sheet().repeats_header(&record) {
@@ -88,7 +100,9 @@ impl<'a> RowRules<'a> {
         for ((name, &kind), cell) in names.iter().zip(&self.kinds).zip(&record.cells) {
             let is_wildcard =
                 table.family() == Family::GroupedFmoe && (cell.is_empty() || (name == "topk" && cell == "-1"));
-            if !is_wildcard && let Some(expected) = values::fault(kind, cell, is_amd, self.registry) {
+            if !is_wildcard
+                && let Some(expected) = spelling::fault(kind, cell, is_amd, |gfx| self.registry.catalog(gfx).is_some())
+            {
                 return Err((Rule::BadValue, format!("{name} {}", must_be(cell, &expected))));
             }
         }
@@ -162,18 +176,10 @@ impl<'a> RowRules<'a> {
         }
     }
 
-    /// pandas keeps the spaces around a name or a text, which then matches nothing. Around a number it drops them.
     fn stray_space(&self, record: &Record<'_>) -> Option<Finding> {
-        let padded = |line: &str| {
-            let cells = line.split(',').filter(|cell| cell.len() != cell.trim().len() && !cell.trim().is_empty());
-            cells.map(str::to_owned).find(|cell| cell.trim().trim_end_matches('%').parse::<f64>().is_err())
-        };
-        let header = text::lines(&self.table.sheet().text).next()?.text;
-        let has_space = |line: &&str| memchr::memchr2(b' ', b'\t', line.as_bytes()).is_some();
-        let lines = [(1, header), (record.line, record.text)];
-        let (line, cell) =
-            lines.into_iter().find_map(|(at, line)| Some((at, padded(Some(line).filter(has_space)?)?)))?;
-        let message = format!("AITER reads the spaces in {} as part of it", quoted(&cell));
+        let lines = [(1, self.table.sheet().header()?.text), (record.line, record.text)];
+        let (line, cell) = lines.into_iter().find_map(|(at, line)| Some((at, csv_line::padded_text(line)?)))?;
+        let message = format!("AITER reads the spaces in {} as part of it", quoted(cell));
         Some(
             Finding::new(Rule::StraySpace, self.file, line, message).help("remove the spaces around this file's cells"),
         )

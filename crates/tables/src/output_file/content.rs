@@ -2,8 +2,9 @@
 
 use std::path::Path;
 
+use crate::csv_line;
 use crate::family::Family;
-use crate::sheet::{self, Sheet};
+use crate::sheet::Sheet;
 
 /// Extensions that name a format which we never write. Other names, such as those from `mktemp`, promise nothing.
 #[rustfmt::skip]
@@ -84,7 +85,7 @@ impl Content {
                 ["<!doctype html", "<html", "<svg"].into_iter().any(starts_with)
             }
             Self::Results(columns) => {
-                let header = sheet::split(sheet.text().lines().next().unwrap_or_default(), b',');
+                let header = csv_line::split(sheet.text().lines().next().unwrap_or_default(), b',');
                 columns.iter().all(|&column| header.iter().any(|name| name == column))
             }
         }

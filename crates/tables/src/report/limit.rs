@@ -2,7 +2,8 @@
 
 use tilehone_core::Target;
 
-use crate::{TableRow, key};
+use crate::key;
+use crate::table::TableRow;
 
 /// What a device can do at best.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

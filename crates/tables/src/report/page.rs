@@ -3,7 +3,8 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::plot::Plot;
-use super::{Report, Shape, escaped};
+use super::series::{Report, Shape, figure};
+use crate::escape::markup as escaped;
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en">
@@ -67,10 +68,4 @@ impl Page<'_> {
         }
         writeln!(f, "</table></details>")
     }
-}
-
-/// A measurement to about three digits.
-pub(super) fn figure(value: f64) -> String {
-    let places = (2.0 - value.log10().floor()).clamp(0.0, 6.0) as usize;
-    format!("{value:.places$}")
 }

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::fmt::{self, Display, Formatter};
 
-use super::page::figure;
-use super::{Line, Point, Report, Shape, escaped};
+use super::series::{Line, Point, Report, Shape, figure};
+use crate::escape::markup as escaped;
 
 const WIDTH: f64 = 960.0;
 const PANEL_WIDTH: f64 = 400.0;
@@ -180,18 +180,38 @@ impl Plot<'_> {
     }
 }
 
-impl Display for Plot<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let title = self.shape.title();
-        let title_rows = wrapped(title.split(' '), " ", TITLE_CHARS);
+/// What a plot's title and legend hold, and the room that they take.
+struct Layout<'a> {
+    title_rows: Vec<String>,
+    /// The top of the panels.
+    top: f64,
+    /// The kernels that have a letter, and the rows of each one's name.
+    kernels: Vec<&'a str>,
+    names: Vec<Vec<String>>,
+    /// How many kernels have no letter.
+    others: usize,
+    legend_top: f64,
+    height: f64,
+}
+
+impl Plot<'_> {
+    fn layout(&self) -> Layout<'_> {
+        let title_rows = wrapped(self.shape.title().split(' '), " ", TITLE_CHARS);
         let top = 44.0 + 20.0 * title_rows.len() as f64;
         let (kernels, others) = self.lettered();
         let names: Vec<Vec<String>> =
             kernels.iter().map(|name| wrapped(name.split_inclusive(" + "), "", NAME_CHARS)).collect();
         let legend_rows = self.shape.lines.len() + names.iter().map(Vec::len).sum::<usize>() + usize::from(others > 0);
-        let mut y = top + PANEL_HEIGHT + 40.0;
-        let height = y + ROW_HEIGHT * (legend_rows + 1) as f64;
+        let legend_top = top + PANEL_HEIGHT + 40.0;
+        let height = legend_top + ROW_HEIGHT * (legend_rows + 1) as f64;
+        Layout { title_rows, top, kernels, names, others, legend_top, height }
+    }
+}
 
+impl Display for Plot<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let title = self.shape.title();
+        let Layout { title_rows, top, kernels, names, others, legend_top: mut y, height } = self.layout();
         write!(f, r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" role="img" "#)?;
         write!(
             f,
@@ -252,6 +272,27 @@ impl Display for Plot<'_> {
                 r##"<text x="48" y="{}" fill="#59636e">and {others} more, with no letter</text>"##,
                 y + ROW_HEIGHT
             )?;
+        }
+        write!(f, "</svg>")
+    }
+}
+
+/// All of a report's plots in one image.
+pub(super) struct Stack<'a>(pub &'a Report);
+
+impl Display for Stack<'_> {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let plots: Vec<_> = self.0.shapes.iter().map(|shape| Plot { report: self.0, shape }).collect();
+        if let [plot] = plots.as_slice() {
+            return plot.fmt(f);
+        }
+        let height = plots.iter().map(|plot| plot.layout().height).sum::<f64>().max(1.0);
+        writeln!(f, r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}">"#)?;
+        let mut y = 0.0;
+        for plot in plots {
+            let height = plot.layout().height;
+            writeln!(f, r#"<svg y="{y}" width="{WIDTH}" height="{height}">{plot}</svg>"#)?;
+            y += height;
         }
         write!(f, "</svg>")
     }

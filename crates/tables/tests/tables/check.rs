@@ -1,15 +1,11 @@
 //! The rules for our rows, and the comparison with a base.
 
-use std::path::Path;
-
-use tilehone_tables::check::{Finding, Rule, Tree, added_findings, check, non_additions};
+use tilehone_tables::check::{Finding, Rule, Tree, check, check_against};
 
 use crate::support::*;
 
-fn tree(files: &[(&str, String)]) -> Tree {
-    let mut tree = Tree::new(Path::new("tables"));
-    files.iter().for_each(|(name, text)| tree.insert((*name).into(), text.clone().into()));
-    tree
+fn new_findings(tree: &Tree, base: &Tree) -> Vec<Finding> {
+    check_against(tree, base, &[&Registry], false).unwrap().findings
 }
 
 fn findings(tree: &Tree) -> Vec<Finding> {
@@ -32,7 +28,7 @@ fn our_gemm_rows_are_checked_against_our_registry() {
         (good.replace("wgmma_a", "wgmma_up"), Rule::UnknownKernel),
         (good.replace(",wgmma,", ",mma,"), Rule::UnknownKernel),
         (good.replace(",512,", ",511,"), Rule::UnknownKernel),
-        (good.replace(",wgmma,0,", ",wgmma,1,"), Rule::KernelIdMismatch),
+        (good.replace(",wgmma,", ",wgmma,1"), Rule::KernelIdMismatch),
         (good.replace("sm90_h100", "h100"), Rule::BadValue),
         (good.replace("sm90_h100,132", "gfx950,256"), Rule::BadValue),
         (line(64, "wgmma_a", "0.001"), Rule::ImpossibleSpeed),
@@ -68,7 +64,7 @@ fn a_mangled_name_must_state_its_own_length() {
 fn a_finding_stays_old_when_its_line_moves_but_its_copy_is_new() {
     let failed = line(8, "wgmma_a", "-1");
     let base = gemm_tree(std::slice::from_ref(&failed));
-    let new = |tree: Tree| added_findings(&tree, findings(&tree), &base, &findings(&base));
+    let new = |tree: Tree| new_findings(&tree, &base);
     assert_eq!(new(gemm_tree(&[line(1, "wgmma_a", "9"), failed.clone()])), []);
     let moved = ("model_configs/x_a8w8_blockscale_tuned_gemm.csv", gemm_text(std::slice::from_ref(&failed)));
     assert_eq!(new(tree(std::slice::from_ref(&moved))), []);
@@ -92,5 +88,62 @@ fn additivity_refuses_changed_removed_and_moved_rows() {
     assert_eq!(found(gemm_tree(&retuned)), ["5: this row has changed; it was line 5 in the base"]);
     let removed = "2: 2 rows were removed after this line, from line 3 of the base: sm90_h100/132, M=2 N=512 K=256";
     assert_eq!(found(gemm_tree(&rows(&[1, 4]))), [removed]);
-    assert_eq!(found(tree(&[])), ["1: the file is gone, with its 4 rows"]);
+    assert_eq!(found(tree(&[(GEMM_FILE, ""); 0])), ["1: the file is gone, with its 4 rows"]);
+}
+
+#[test]
+fn rows_are_known_by_their_key_and_values_and_not_by_their_text() {
+    let base = "cu_num,M,N,K,libtype,us,kernelName\n256,1,512,256,ck,-1,ck_a\n256,2,512,256,ck,5,ck_a\n";
+    let respelled = [
+        base.replace("cu_num,", "gfx,cu_num,").replace("\n256,", "\ngfx950,256,"),
+        base.replace("Name\n", "Name,splitK,_tag\n").replace("ck_a\n", "ck_a,0,\n"),
+        base.lines().map(|line| line.rsplit(',').collect::<Vec<_>>().join(",") + "\n").collect(),
+        base.replace(",-1,", ",-1.0,")
+            .replace(",5,", ",5.000,")
+            .replace(",512,", ",512.0,")
+            .replace("ck_a", "\"ck_a\""),
+    ];
+    let gate = |text: &str| check_against(&tree(&[(GEMM_FILE, text)]), &tree(&[(GEMM_FILE, base)]), &[], true).unwrap();
+    for text in &respelled {
+        assert_eq!((gate(text).findings, gate(text).in_base), (vec![], Some(1)), "{text}");
+    }
+    // The same edits with another value are changes, although the rest of each line is as it was.
+    for text in [respelled[0].replace("gfx950,256,2,", "gfx942,256,2,"), respelled[1].replace("5,ck_a,0,", "5,ck_a,4,")]
+    {
+        assert_eq!(gate(&text).findings.iter().map(|finding| finding.rule).collect::<Vec<_>>(), [Rule::NotAdditive]);
+    }
+}
+
+#[test]
+fn a_duplicate_is_reported_on_the_new_row_wherever_that_lies() {
+    let (old, new) = (line(8, "wgmma_a", "9"), line(8, "wgmma_b", "8"));
+    let model = "model_configs/x_a8w8_blockscale_tuned_gemm.csv";
+    let only = |line: &String| gemm_text(std::slice::from_ref(line));
+    let base = tree(&[(model, only(&old))]);
+    let cases = [
+        (tree(&[(GEMM_FILE, only(&new)), (model, only(&old))]), (GEMM_FILE, 2)),
+        (tree(&[(model, gemm_text(&[new.clone(), old.clone()]))]), (model, 2)),
+        (tree(&[(model, gemm_text(&[old, new]))]), (model, 3)),
+    ];
+    for (tree, place) in cases {
+        let found = new_findings(&tree, &base);
+        let found: Vec<_> = found.iter().map(|finding| (finding.rule, (finding.file.as_str(), finding.line))).collect();
+        assert_eq!(found, [(Rule::DuplicateKey, place)]);
+    }
+}
+
+#[test]
+fn a_kernel_name_that_the_base_lacks_is_shown_with_the_closest() {
+    let row = |m, name| line_on("gfx950,256", m, name, "9");
+    let old = [row(1, "ck_256x16x64_intrawave_v1"), row(2, "ck_256x128x128_intrawave_v3")];
+    let added = |name| new_findings(&gemm_tree(&[&old[..], &[row(4, name)]].concat()), &gemm_tree(&old));
+    assert_eq!(added("ck_256x16x64_intrawave_v1"), []);
+    let found = added("ck_256x128x128_intrwave_v3");
+    assert_eq!(places(&found), [(Rule::NewKernel, 4)]);
+    assert!(found[0].message.ends_with("the closest is `ck_256x128x128_intrawave_v3`"), "{found:?}");
+
+    // A registry knows better than the base does.
+    let registry = ("registry.csv", "libtype,kernelId,kernelName\nck,0,ck_a\nck,0,ck_b\n".to_owned());
+    let with = |lines: &[String]| tree(&[(GEMM_FILE, gemm_text(lines)), registry.clone()]);
+    assert_eq!(new_findings(&with(&[row(1, "ck_a"), row(2, "ck_b")]), &with(&[row(1, "ck_a")])), []);
 }

@@ -7,7 +7,7 @@ use proptest::collection::{btree_set, vec};
 use proptest::prelude::*;
 use proptest::sample::select;
 use tilehone_core::{Activation, Dtype, Libtype, MoeProblem, Problem, WeightFormat};
-use tilehone_tables::check::{Tree, check, non_additions};
+use tilehone_tables::check::{Tree, check, check_against};
 use tilehone_tables::report::Report;
 use tilehone_tables::{Family, Key, Sheet, Step, Tables, Writer, amd, diff, merge, shapes};
 
@@ -54,16 +54,12 @@ proptest! {
 
     #[test]
     fn no_reader_panics_and_every_sheet_gives_its_bytes_back(bytes in prop_oneof![4 => damaged(), 1 => vec(1..=255_u8, 0..200)]) {
-        let mut tree = Tree::new(Path::new(""));
-        for name in [GEMM_FILE, "tuned_fmoe.csv"] {
-            tree.insert(name.into(), bytes.clone());
-        }
+        let tree = tree(&[(GEMM_FILE, &bytes), ("tuned_fmoe.csv", &bytes)]);
         let findings = check(&tree, &[&Registry]).unwrap().findings;
+        prop_assert_eq!(check_against(&tree, &tree, &[&Registry], true).unwrap().findings, []);
         prop_assert!(findings.iter().all(|finding| (1..=bytes.len() + 1).contains(&finding.line)));
         let Ok(sheet) = Sheet::parse(Path::new("any.csv"), bytes.clone()) else { return Ok(()) };
-        // Only bytes that contradict a byte order mark cannot be kept.
-        let is_marked = [&b"\xef\xbb\xbf"[..], b"\xff\xfe", b"\xfe\xff"].iter().any(|mark| bytes.starts_with(mark));
-        prop_assert!(is_marked || sheet.to_bytes() == bytes);
+        prop_assert_eq!(&sheet.to_bytes(), &bytes);
         if let Err(error) = shapes::parse(&sheet, false) {
             prop_assert!(error.to_string().starts_with("any.csv:"), "{error}");
         }
@@ -76,6 +72,15 @@ proptest! {
             prop_assert_eq!(table("any.csv", merged.bytes).unwrap().rows().flatten().count(), merged.rows);
         }
         prop_assert!(!Report::new(&[(String::new(), read.into())], None).html().contains("NaN"));
+    }
+
+    #[test]
+    fn the_additive_gate_passes_exactly_when_the_base_is_a_subsequence(old in vec(1..5_usize, 1..5), new in vec(1..5_usize, 0..7)) {
+        let rows = |counts: &[usize]| gemm_text(&counts.iter().map(|&m| line(m, "wgmma_a", "9")).collect::<Vec<_>>());
+        let mut left = new.iter();
+        let is_subsequence = old.iter().all(|m| left.any(|other| other == m));
+        let refused = non_additions(&tree(&[(GEMM_FILE, rows(&new))]), &tree(&[(GEMM_FILE, rows(&old))]));
+        prop_assert_eq!(refused.is_empty(), is_subsequence, "{:?}", refused);
     }
 
     #[test]

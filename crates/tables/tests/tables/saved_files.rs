@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use tilehone_tables::check::{Rule, Tree, check};
+use tilehone_tables::check::{Rule, check};
 use tilehone_tables::{Family, Sheet, Table, Tables, Writer, diff, merge, shapes};
 
 use crate::support::*;
@@ -103,11 +103,70 @@ fn a_saved_table_takes_new_rows_in_its_own_form() {
 #[test]
 fn check_reports_the_forms_that_aiter_would_misread() {
     for (name, bytes, rule) in forms(&clean_table()) {
-        let mut tree = Tree::new(Path::new("tables"));
-        tree.insert(GEMM_FILE.into(), bytes);
-        let found = check(&tree, &[&Registry]).unwrap().findings;
+        let found = check(&tree(&[(GEMM_FILE, bytes)]), &[&Registry]).unwrap().findings;
         assert_eq!(found.first().map(|finding| finding.rule), rule, "{name}: {found:?}");
     }
+}
+
+#[test]
+fn merging_turns_every_form_into_one_that_aiter_reads() {
+    for (name, bytes, _) in forms(&clean_table()) {
+        let merged = merge(&[table(GEMM_FILE, bytes).unwrap()]).unwrap().bytes;
+        let found = check(&tree(&[(GEMM_FILE, merged)]), &[&Registry]).unwrap().findings;
+        assert!(found.iter().all(|finding| finding.rule == Rule::LineEnding), "{name}: {found:?}");
+    }
+}
+
+#[test]
+fn a_time_is_read_with_the_marks_that_its_file_uses() {
+    let times = |delimiter: &str, rows: &[[&str; 2]]| -> Vec<Option<f64>> {
+        let row = |[n, us]: &[&str; 2]| format!("256|1|\"{n}\"|256|\"{us}\"|ck_a\n");
+        let text = format!("cu_num|M|N|K|us|kernelName\n{}", rows.iter().map(row).collect::<String>());
+        table(GEMM_FILE, text.replace('|', delimiter)).unwrap().rows().map(|row| row.unwrap().us()).collect()
+    };
+    assert_eq!(times(",", &[["8,192", "1,234"]]), [Some(1234.0)]);
+    assert_eq!(times(",", &[["512", "1,234"], ["640", "8.5"]]), [Some(1234.0), Some(8.5)]);
+    assert_eq!(times(",", &[["512", "1,234"], ["640", "8,5"]]), [Some(1.234), Some(8.5)]);
+    assert_eq!(times(",", &[["512", "1.234"], ["640", "1,234.5"]]), [Some(1.234), Some(1234.5)]);
+    assert_eq!(times(";", &[["512", "1,234"]]), [Some(1.234)]);
+    // Nothing in these files tells thousands from decimals.
+    assert_eq!(times(",", &[["512", "1,234"]]), [None]);
+    assert_eq!(times(";", &[["512", "1.234"], ["640", "8,5"]]), [None, Some(8.5)]);
+}
+
+#[test]
+fn a_time_saved_among_decimal_commas_reads_back_as_it_was() {
+    let folder = tempfile::tempdir().unwrap();
+    let path =
+        write(folder.path(), GEMM_FILE, clean_table().replace(',', ";").replace("8.5", "8,5").replace("0.0", "0"));
+    let writer = Writer::new(&path, Family::Blockscale, false).unwrap();
+    writer.save(&[measured(gemm(128), "wgmma_a", 17.125)], &Registry).unwrap();
+    let times: Vec<_> = Tables::read(&[path]).unwrap().rows().filter_map(|row| row.us).collect();
+    assert_eq!(times, [8.5, 9.0, 12.0, 17.125]);
+}
+
+#[test]
+fn one_windows_1252_byte_garbles_no_other_row_and_survives_a_save() {
+    let folder = tempfile::tempdir().unwrap();
+    let noted = |m, note: &[u8]| [line(m, "wgmma_a", "9").as_bytes(), b",", note, b"\n"].concat();
+    let head = [format!("{GEMM_HEADER},note\n").into(), noted(1, "gr\u{f6}\u{df}er".as_bytes()), noted(2, b"5 \xb5s")]
+        .concat();
+    let path = write(folder.path(), GEMM_FILE, [head.clone(), noted(4, b"caf\xe9")].concat());
+    let read = Table::read(&path).unwrap();
+    assert_eq!(read.rows().next().unwrap().unwrap().get("note"), "gr\u{f6}\u{df}er");
+
+    let writer = Writer::new(&path, Family::Blockscale, false).unwrap();
+    writer.save(&[measured(gemm(4), "wgmma_b", 7.0)], &Registry).unwrap();
+    let saved = std::fs::read(&path).unwrap();
+    assert!(saved.starts_with(&head) && saved.ends_with(b",caf\xe9\n"));
+    let times: Vec<_> = Tables::read(&[path]).unwrap().rows().filter_map(|row| row.us).collect();
+    assert_eq!(times, [9.0, 9.0, 7.0]);
+}
+
+#[test]
+fn sizes_grouped_by_a_windows_1252_space_are_still_read() {
+    let sheet = Sheet::parse(Path::new("list.csv"), b"M;N;K\n1;4\xa0096;512\xa0\n".into()).unwrap();
+    assert_eq!(shapes::parse(&sheet, false).unwrap()[0].key.to_string(), "M=1 N=4096 K=512");
 }
 
 #[test]

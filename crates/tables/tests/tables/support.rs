@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 
 use proptest::test_runner::{Config, RngSeed};
 use tilehone_core::*;
+use tilehone_tables::check::{Finding, Rule, Tree, check_against};
 use tilehone_tables::{Measurement, Sheet, Table, Tables};
 
 pub const GEMM_FILE: &str = "a8w8_blockscale_tuned_gemm.csv";
@@ -99,7 +100,7 @@ pub fn measured(problem: Problem, kernel: &str, us: f64) -> Measurement {
 /// A line for [`gemm`] on `device`, such as `sm90_h100,132`. An `mma` kernel's is a fallback row.
 pub fn line_on(device: &str, m: usize, kernel: &str, us: &str) -> String {
     let libtype = kernel.split('_').next().unwrap();
-    let id = ENTRIES.iter().position(|entry| entry.name == kernel).unwrap_or(0);
+    let id = if device.starts_with("gfx") { 0 } else { kernel_id(kernel) };
     let tag = if libtype == "mma" { "fallback" } else { "" };
     format!("{device},{m},512,256,{libtype},{id},1,{us},{kernel},0,0,0.0,{tag}")
 }
@@ -118,6 +119,16 @@ pub fn table(name: &str, bytes: impl Into<Vec<u8>>) -> Result<Table> {
 
 pub fn tables(lines: &[String]) -> Tables {
     Tables::default().with_tables([table(GEMM_FILE, gemm_text(lines))])
+}
+
+pub fn tree(files: &[(&str, impl AsRef<[u8]>)]) -> Tree {
+    Tree::from_files(Path::new("tables"), files.iter().map(|(name, bytes)| ((*name).into(), bytes.as_ref().into())))
+}
+
+/// What the additive gate refuses in `tree`.
+pub fn non_additions(tree: &Tree, base: &Tree) -> Vec<Finding> {
+    let findings = check_against(tree, base, &[&Registry], true).unwrap().findings;
+    findings.into_iter().filter(|finding| finding.rule == Rule::NotAdditive).collect()
 }
 
 pub fn write(folder: &Path, name: &str, bytes: impl AsRef<[u8]>) -> PathBuf {

@@ -26,7 +26,7 @@ fn new_tables_have_aiters_columns_and_pass_the_check() {
     save(&gemm_path, false, &[measured(gemm(64), "wgmma_b", 8.00004), measured(gemm(64), "mma_a", 10.0)]);
     save(&moe_path, false, &[measured(Problem::Moe(moe(1, 257, 9)), "wgmma_up+wgmma_down", 25.0)]);
 
-    let lines = ["wgmma,1,1,8.0,wgmma_b,2.1,125.0,0.0,", "mma,2,1,10.0,mma_a,1.68,100.0,0.0,fallback"];
+    let lines = ["wgmma,158556145,1,8.0,wgmma_b,2.1,125.0,0.0,", "mma,241108938,1,10.0,mma_a,1.68,100.0,0.0,fallback"];
     assert_eq!(
         fs::read_to_string(gemm_path).unwrap(),
         gemm_text(&lines.map(|end| format!("sm90_h100,132,64,512,256,{end}")))

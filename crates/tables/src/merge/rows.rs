@@ -6,15 +6,21 @@ use std::collections::hash_map::Entry;
 use tilehone_core::{Error, Result};
 
 use crate::cell::{self, Kind, same_name};
+use crate::csv_line;
 use crate::edit::Edits;
+use crate::escape::shown;
+use crate::family::Family;
 use crate::origin::file_error;
-use crate::{Family, Sheet, Table, TableRow};
+use crate::sheet::Sheet;
+use crate::table::{Table, TableRow};
 
 /// A merged table.
 #[derive(Debug, Clone)]
 pub struct Merged {
     /// The file.
     pub bytes: Vec<u8>,
+    /// Its family.
+    pub family: Family,
     /// Its rows.
     pub rows: usize,
     /// The rows that lost to another with their key.
@@ -22,25 +28,34 @@ pub struct Merged {
 }
 
 /// The rows of all `tables`, in order, under the union of their headers. Of rows with one key, the lowest valid `us`
-/// wins, or else the first. Lines that need no change stay byte for byte, so merging one table gives it back.
+/// wins, or else the first. Lines that need no change stay byte for byte, so merging one clean table gives it back.
+/// The result is plain CSV, with no title, comment, empty row or second header.
 ///
 /// # Errors
 /// If the families differ, or a row cannot be read: it would be lost.
 pub fn merge(tables: &[Table]) -> Result<Merged> {
     let first = tables.first().ok_or_else(|| Error::Input("there is no table to merge".into()))?;
     if let Some(other) = tables.iter().find(|table| table.family() != first.family()) {
-        let (path, family) = (first.sheet().path().display(), first.family());
+        let (path, family) = (shown(first.sheet().path()), first.family());
         let problem = format_args!("this is a table of {}, but {path} is of {family}", other.family());
         return Err(file_error(other.sheet().path(), problem));
     }
     let rows = tables.iter().flat_map(Table::rows).collect::<Result<Vec<_>>>()?;
     let wins = winners(&rows);
-    let header = united_header(tables, first.family());
+    // In plain CSV, a time whose mark is in doubt would pass for a certain one.
+    for row in rows.iter().filter(|row| cell::ambiguous_mark(row.us_cell()).is_some()) {
+        row.stated_us()?;
+    }
+    let header = usual_header(tables.iter().map(Table::sheet), first.family());
 
-    let is_verbatim = |table: &Table| table.sheet().foreign_form().is_none() && table.sheet().columns() == header;
+    let is_verbatim = |table: &Table| table.sheet().is_plain_with(&header);
     let keeps_first = is_verbatim(first);
-    let blank = Sheet::parse(first.sheet().path(), format!("{}\n", crate::sheet::join(&header, b',')).into())?;
+    let blank = plain_sheet(first.sheet(), &header)?;
     let mut edits = Edits::new(if keeps_first { first.sheet() } else { &blank });
+    if keeps_first {
+        let others = first.sheet().all_records().filter(|record| !first.sheet().is_row(record));
+        others.for_each(|record| edits.replace(&record, None));
+    }
     let mut layout = (first, positions(first, &header), keeps_first);
     for (row, &wins) in rows.iter().zip(&wins) {
         if !std::ptr::eq(layout.0, row.table) {
@@ -49,8 +64,9 @@ pub fn merge(tables: &[Table]) -> Result<Merged> {
         let cells: Vec<String> = layout.1.iter().map(|&at| cell_of(row, at)).collect();
         let is_unchanged = layout.2
             && row.record.cells.len() <= cells.len()
+            && csv_line::padded_text(row.record.text).is_none()
             && cells.iter().zip(&row.record.cells).all(|(new, old)| new == old);
-        let line = if is_unchanged { row.record.text.to_owned() } else { edits.line(cells) };
+        let line = if is_unchanged { row.record.text.into() } else { edits.line(&cells) };
         if !(keeps_first && std::ptr::eq(row.table, first)) {
             if wins {
                 edits.append(line);
@@ -60,7 +76,12 @@ pub fn merge(tables: &[Table]) -> Result<Merged> {
         }
     }
     let kept = wins.iter().filter(|&&wins| wins).count();
-    Ok(Merged { bytes: edits.finish(), rows: kept, dropped: rows.len() - kept })
+    Ok(Merged { bytes: edits.finish(), family: first.family(), rows: kept, dropped: rows.len() - kept })
+}
+
+/// A plain CSV file with `header` and no rows, in place of `like`.
+pub(super) fn plain_sheet(like: &Sheet, header: &[String]) -> Result<Sheet> {
+    Sheet::parse(like.path(), format!("{}\n", csv_line::join(header, b',')).into())
 }
 
 fn winners(rows: &[TableRow<'_>]) -> Vec<bool> {
@@ -70,7 +91,8 @@ fn winners(rows: &[TableRow<'_>]) -> Vec<bool> {
         row.record.cells.len() < row.table.sheet().columns().len() && !row.table.is_whole(&row.record)
     };
     // A row that was cut short may have lost digits of its time, so it beats no other.
-    let time = |position: usize| rows[position].us().filter(|_| !is_short(&rows[position])).unwrap_or(f64::INFINITY);
+    let times: Vec<f64> =
+        rows.iter().map(|row| row.us_or_warn().filter(|_| !is_short(row)).unwrap_or(f64::INFINITY)).collect();
     for (position, row) in rows.iter().enumerate() {
         if is_short(row) {
             tracing::warn!("{}", row.table.sheet().wrong_width(&row.record));
@@ -78,7 +100,7 @@ fn winners(rows: &[TableRow<'_>]) -> Vec<bool> {
         match best.entry((&row.target, &row.key, row.is_fallback())) {
             Entry::Vacant(free) => drop(free.insert(position)),
             Entry::Occupied(mut held) => {
-                let loser = if time(position) < time(*held.get()) { held.insert(position) } else { position };
+                let loser = if times[position] < times[*held.get()] { held.insert(position) } else { position };
                 wins[loser] = false;
                 let (won, lost) = (&rows[*held.get()], &rows[loser]);
                 if won.record.cells != lost.record.cells {
@@ -92,10 +114,10 @@ fn winners(rows: &[TableRow<'_>]) -> Vec<bool> {
 }
 
 /// Every column in its usual spelling. A `gfx` that the first table lacks goes first, and `_tag` stays last.
-fn united_header(tables: &[Table], family: Family) -> Vec<String> {
+pub(super) fn usual_header<'a>(sheets: impl IntoIterator<Item = &'a Sheet>, family: Family) -> Vec<String> {
     let mut header: Vec<String> = Vec::new();
-    for (index, table) in tables.iter().enumerate() {
-        for name in table.sheet().columns().iter().filter(|name| !name.is_empty()) {
+    for (index, sheet) in sheets.into_iter().enumerate() {
+        for name in sheet.columns().iter().filter(|name| !name.is_empty()) {
             if header.iter().any(|held| same_name(held, name)) {
                 continue;
             }
@@ -123,11 +145,17 @@ fn cell_of(row: &TableRow<'_>, (column, kind): (Option<usize>, Kind)) -> String 
         _ if column.is_none() => "0".into(),
         Kind::Size | Kind::Dtype | Kind::Activation | Kind::Quant => canonical(),
         Kind::Flag if !matches!(cell, "True" | "False") => canonical(),
-        Kind::Number | Kind::Ratio | Kind::Integer | Kind::Flat if cell.contains(',') => {
-            let (digits, unit) = cell.strip_suffix('%').map_or((cell, ""), |digits| (digits, "%"));
-            let number =
-                if kind == Kind::Integer { cell::integer(digits).ok().map(|n| n as f64) } else { cell::number(digits) };
-            number.map_or_else(|| cell.into(), |number| format!("{number}{unit}"))
+        Kind::Integer | Kind::Flat if cell.parse::<f64>().is_err() => {
+            cell::integer(cell).map_or_else(|_| cell.into(), |number| number.to_string())
+        }
+        Kind::Number | Kind::Ratio => {
+            let (digits, unit) = cell::without_percent(cell);
+            match row.table.decimals().read(&row.record, digits) {
+                Ok(number) if cell.strip_suffix(unit).is_none_or(|plain| plain.parse::<f64>().is_err()) => {
+                    format!("{number}{unit}")
+                }
+                _ => cell.into(),
+            }
         }
         _ => cell.into(),
     }

@@ -2,14 +2,14 @@
 
 use tilehone_core::Libtype;
 
-use super::registry::Registry;
 use crate::cell::{ACTIVATIONS, Kind, MAX_SIZE, QUANT_TYPES, is_torch_name};
 
 const AMD_LIBTYPES: [&str; 10] =
     ["ck", "cktile", "asm", "flydsl", "opus", "triton", "skinny", "torch", "hipblaslt", "rocblas"];
 
-/// What the cell should have been, unless it is that. `is_amd` says whose row it is.
-pub(super) fn fault(kind: Kind, cell: &str, is_amd: bool, registry: &Registry<'_>) -> Option<String> {
+/// What the cell should have been, unless it is that. `is_amd` says whose row it is, and `is_our_device`
+/// whether a back end of ours runs on a `gfx`.
+pub(super) fn fault(kind: Kind, cell: &str, is_amd: bool, is_our_device: impl Fn(&str) -> bool) -> Option<String> {
     let expect = |is_valid: bool, expected: &str| (!is_valid).then(|| expected.to_owned());
     let one_of = |names: &[&str]| (!names.contains(&cell)).then(|| format!("one of {}", names.join(", ")));
     let is_within = |least, most| integer(cell).is_some_and(|value| (least..=most).contains(&value));
@@ -34,7 +34,7 @@ pub(super) fn fault(kind: Kind, cell: &str, is_amd: bool, registry: &Registry<'_
             let digits = cell.strip_prefix("gfx").filter(|digits| !digits.is_empty());
             let is_hex =
                 digits.is_some_and(|digits| digits.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')));
-            expect(is_hex || registry.catalog(cell).is_some(), "a device such as gfx950, sm90_h100 or x86_avx2")
+            expect(is_hex || is_our_device(cell), "a device such as gfx950, sm90_h100 or x86_avx2")
         }
         Kind::Activation => one_of(&ACTIVATIONS),
         Kind::Quant => one_of(&QUANT_TYPES),

@@ -1,5 +1,9 @@
 //! `lookup`, `check`, `diff`, `merge` and `report`.
 
+mod bases;
+mod outputs;
+mod spreadsheets;
+
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -28,7 +32,7 @@ impl Folder {
         folder
     }
 
-    fn write(&self, name: &str, text: &str) {
+    fn write(&self, name: &str, text: impl AsRef<[u8]>) {
         let path = self.0.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, text).unwrap();
@@ -48,10 +52,18 @@ impl Folder {
         run(&mut self.command(line))
     }
 
-    fn git(&self, line: &str) {
-        let mut git = Command::new("git");
-        git.current_dir(self.0.path()).args(["-c", "user.name=test", "-c", "user.email=test@example.com"]);
-        run(git.args(["-c", "commit.gpgsign=false"]).args(line.split(' '))).exits(0);
+    /// Runs a shell script, in which `$TILEHONE` is the binary and git has none of the caller's settings.
+    fn shell(&self, script: &str) -> Ran {
+        let mut shell = Command::new("sh");
+        shell
+            .current_dir(self.0.path())
+            .args(["-ec", script])
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap());
+        for name in ["GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL"] {
+            shell.env(name, "test");
+        }
+        run(shell.env("GIT_CONFIG_NOSYSTEM", "1").env("TILEHONE", env!("CARGO_BIN_EXE_tilehone")))
     }
 }
 
@@ -118,33 +130,10 @@ fn check_speaks_like_a_compiler_and_to_github() {
     assert!(folder.run("check ./t --format github").exits(1).stdout.starts_with(&annotation));
     assert!(folder.run("check .").exits(2).stderr.contains("no CSV file"));
     folder.run("check absent").exits(2);
-    folder.write("any.txt", &folder.read(&format!("t/{FILE}")));
+    folder.write("any.txt", folder.read(&format!("t/{FILE}")));
     assert!(folder.run("check any.txt").exits(1).stdout.contains("any.txt:3"));
     folder.write("untuned.csv", "M,N,K\n");
     assert!(folder.run("check untuned.csv").exits(2).stderr.contains("shape list"));
-}
-
-#[test]
-fn check_counts_only_what_is_new_since_a_git_revision() {
-    let name = format!("t/model_configs/x_{FILE}");
-    let folder = Folder::with(&[("README", "")]);
-    for step in ["init -q", "add .", "commit -qm empty"] {
-        folder.git(step);
-    }
-    folder.write(&name, &amd(&[(1, "-1", "ck_a"), (2, "5", "ck_a")]));
-    assert!(folder.run("check t --base HEAD --additive").exits(1).stdout.contains("1 new error"));
-    for step in ["add .", "commit -qm rows"] {
-        folder.git(step);
-    }
-    folder.write(&name, &amd(&[(4, "5", "ck_a"), (1, "-1", "ck_a"), (2, "5", "ck_a")]));
-    folder.run("check t").exits(1);
-    assert!(folder.run("check t --base HEAD --additive").exits(0).stdout.contains("0 new errors"));
-    folder.run("check t --base HEAD~1").exits(1);
-
-    folder.write(&name, &amd(&[(1, "-1", "ck_a"), (2, "4", "ck_b")]));
-    folder.run("check t --base HEAD").exits(0);
-    assert!(folder.run("check t --base HEAD --additive").exits(1).stdout.contains("this row has changed"));
-    assert!(folder.run("check t --base nowhere").exits(2).stderr.contains("neither a folder nor a git revision"));
 }
 
 #[test]
@@ -174,12 +163,11 @@ fn merge_keeps_the_faster_row_unites_headers_and_leaves_its_inputs() {
     let rows = "gfx950,256,2,512,256,ck,7,0,5,ck_a,0,0,0.0,\ngfx950,256,1,512,256,ck,0,0,8.5,ck_b,0,0,0,new\n";
     assert_eq!(folder.read("out/m.csv"), format!("{HEADER},_tag\n{rows}"));
 
-    assert!(folder.run("merge a.csv b.csv -o ./a.csv").exits(2).stderr.contains("one of the inputs"));
     assert_eq!((folder.read("a.csv"), folder.read("b.csv")), (first.clone(), second.into()));
-    folder.write("cut.csv", &format!("{HEADER}\ngfx950,256,1,512,256,ck,7,0,1"));
+    folder.write("cut.csv", format!("{HEADER}\ngfx950,256,1,512,256,ck,7,0,1"));
     assert!(folder.run("merge a.csv cut.csv -o m.csv").exits(0).stderr.contains("cut.csv:2: the row has 9 cells"));
     assert_eq!(folder.read("m.csv"), first);
-    folder.write("b.csv", &(first + "gfx950,256,x\n"));
+    folder.write("b.csv", first + "gfx950,256,x\n");
     assert!(folder.run("merge a.csv b.csv -o lost.csv").exits(2).stderr.contains("b.csv:4: M is `x`"));
 }
 
@@ -188,19 +176,6 @@ fn merge_joins_shape_lists() {
     let folder = Folder::with(&[("a.csv", "M,N,K\n1,2,3"), ("b.csv", "K,N,M\n3,2,1\n3,2,4\n")]);
     folder.run("merge a.csv b.csv -o all.csv").exits(0);
     assert_eq!(folder.read("all.csv"), "M,N,K\n1,2,3\n4,2,3\n");
-}
-
-#[test]
-fn a_write_that_runs_out_of_room_leaves_the_old_file_whole() {
-    let rows: Vec<_> = (1..200).map(|m| (m, "5", "ck_a")).collect();
-    let folder = Folder::with(&[("a.csv", &amd(&rows)), ("out/m.csv", "old")]);
-    let script = r#"trap "" XFSZ; ulimit -f 1; exec "$0" merge a.csv -o out/m.csv"#;
-    let ran = run(Command::new("sh").current_dir(folder.0.path()).args(["-c", script, env!("CARGO_BIN_EXE_tilehone")]));
-    assert!(ran.exits(2).stderr.contains("out/m.csv: cannot be written"));
-    assert_eq!(
-        (folder.read("out/m.csv").as_str(), fs::read_dir(folder.0.path().join("out")).unwrap().count()),
-        ("old", 1)
-    );
 }
 
 #[test]
