@@ -1,222 +1,126 @@
+"""Turning the plug-in on, and what it says when it takes nothing or cannot work."""
+
+import re
+
+import hopper
 import pytest
 import torch
-from vllm.forward_context import set_forward_context
-from vllm.model_executor.layers.fused_moe.expert_map_manager import determine_expert_map
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-from vllm.model_executor.layers.linear import MergedColumnParallelLinear, ReplicatedLinear
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.mxfp4 import GptOssMxfp4Config
-from vllm.utils.torch_utils import set_default_torch_dtype
+from real_models import engine, load, skeleton, skip_vllms_own_packing
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 
-import tilehone
-from plain_torch import MOE_LIMITS, Experts, Linear, assert_rows_close, same_bits, tokens
+import checkpoints
+import tilehone.vllm
+from tilehone.vllm._experts import TilehoneExperts
 
-CHOICES = """
-from vllm.plugins import load_general_plugins
-load_general_plugins()
+START = """
+import hopper
 from vllm import envs
-from vllm.model_executor.custom_op import op_registry_oot
-from vllm.model_executor.kernels.linear import _POSSIBLE_FP8_BLOCK_KERNELS as kernels, PlatformEnum
-first = kernels[PlatformEnum.CUDA][0].__name__
-print("result", "Tilehone" in first, "RoutedExperts" in op_registry_oot, envs.compile_factors().get("TILEHONE_VLLM"))
+from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader import utils
+from vllm.plugins import load_general_plugins
 """
-
-
-def fp8(**options):
-    return Fp8Config(weight_block_size=[128, 128], **options)
-
-
-def calls():
-    return sum(tilehone.stats().values())
-
-
-def reference(kind, *arguments, **options):
-    with set_default_torch_dtype(torch.float32):
-        return kind("cpu", *arguments, **options)
+CHOICES = """
+load_general_plugins()
+kernel = linear._POSSIBLE_FP8_BLOCK_KERNELS[linear.PlatformEnum.CUDA][0]
+changed = ["tilehone" in part.__module__ for part in (kernel, RoutedExperts._get_quant_method)]
+print("result", *changed, envs.compile_factors().get("TILEHONE_VLLM"))
+"""
+A_LATER_VLLM = "del utils.finalize_model_weights\n"
 
 
 @pytest.mark.parametrize(
     ("setting", "want"), [("", "False False None"), ("1", "True True linear,moe"), ("moe", "False True moe")]
 )
-def test_the_plug_in_is_off_until_asked_for_and_then_changes_the_compile_cache_key(python, setting, want):
-    done = python("-c", CHOICES, TILEHONE_VLLM=setting)
-    assert f"result {want}\n" in done.stdout, done.stderr
+def test_the_plug_in_is_off_until_asked_for_and_then_changes_the_compile_cache_key(in_vllm, setting, want):
+    done = in_vllm(START + CHOICES, TILEHONE_VLLM=setting)
+    assert f"result {want}" in done.stdout, done.stderr
 
 
-def test_a_mistyped_setting_stops_the_server(monkeypatch):
-    from tilehone.vllm import register
-
-    monkeypatch.setenv("TILEHONE_VLLM", "experts")
-    with pytest.raises(ValueError, match="TILEHONE_VLLM is `experts`"):
-        register()
-
-
-def loaded_linear(want, config, bias=None):
-    layer = MergedColumnParallelLinear(384, [128, 128], bias=bias is not None, quant_config=config, prefix="up")
-    for shard in range(2):
-        rows = slice(128 * shard, 128 * shard + 128)
-        layer.weight.weight_loader(layer.weight, want.w[rows], shard)
-        scale = layer.weight_scale_inv
-        scale.weight_loader(scale, want.w_scale[shard : shard + 1].to(scale.dtype), shard)
-    if bias is not None:
-        layer.bias.copy_(bias)
-    layer.quant_method.process_weights_after_loading(layer)
-    return layer
+def test_a_vllm_that_has_changed_gets_one_warning_and_keeps_its_kernels(in_vllm):
+    done = in_vllm(START + A_LATER_VLLM + CHOICES + "import tilehone.vllm; tilehone.vllm.register()")
+    assert "result False False None" in done.stdout, done.stderr
+    warnings = [line for line in (done.stdout + done.stderr).splitlines() if "cannot plug into" in line]
+    assert len(warnings) == 1
+    assert re.search("WARNING.*supports vLLM 0.35.0 and 0.36.0.*finalize_model_weights.*own kernels", warnings[0])
 
 
-@pytest.mark.parametrize("e8m0", [False, True])
-def test_a_linear_layer_runs_on_tilehone_and_keeps_its_weights(engine, log, e8m0):
-    want, config, bias = reference(Linear), fp8(), torch.randn(256)
-    config.is_scale_e8m0 = e8m0
-    want.w_scale = want.w_scale.log2().ceil().exp2() if e8m0 else want.w_scale
-    layer, x, before = loaded_linear(want, config, bias), tokens("cpu", 5, 384), calls()
-    want.check(layer(x)[0], x, bias)
-    assert calls() == before + 1
-    assert "tilehone runs the FP8 linear layers with N=256, K=384" in log
-    assert same_bits(layer.weight.data, want.w)
-    codes, scales = tilehone.quantize(x, "fp8_1x128")
-    want.check(layer.quant_method.fp8_linear.apply_block_scaled_mm(codes, layer.weight, scales, want.w_scale), x)
+def test_a_vllm_that_has_changed_stops_a_strict_server(in_vllm):
+    done = in_vllm(START + A_LATER_VLLM + CHOICES, TILEHONE_STRICT=1)
+    assert done.returncode != 0
+    assert re.search("TILEHONE_STRICT is set, but .* supports vLLM 0.35.0 and 0.36.0", done.stderr)
 
 
-def test_a_linear_layer_compiles_to_one_graph(engine):
-    want = reference(Linear)
-    compiled = torch.compile(loaded_linear(want, fp8()), backend="aot_eager", fullgraph=True)
-    first = tokens("cpu", 5, 384)
-    torch._dynamo.mark_dynamic(first, 0)
-    want.check(compiled(first)[0], first)
-    with torch.compiler.set_stance("fail_on_recompile"):
-        second = tokens("cpu", 8, 384)
-        want.check(compiled(second)[0], second)
+@pytest.mark.parametrize("variable", ["TILEHONE_VLLM", "TILEHONE_VLLM_ACTIVATIONS", "TILEHONE_ANY_GPU"])
+def test_a_mistyped_setting_stops_the_server(monkeypatch, variable):
+    monkeypatch.setattr(tilehone.vllm, "_registered", False)
+    monkeypatch.setenv(variable, "experts")
+    with pytest.raises(ValueError, match=f"{variable} is `experts`"):
+        tilehone.vllm.register()
 
 
-@pytest.fixture
-def stock_kernel(monkeypatch):
-    """Stands in for vLLM's own CPU kernels, which its CUDA wheel lacks."""
-    from vllm.model_executor.kernels import linear as kernels
-    from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import Fp8BlockScaledMMLinearKernel
+def start_with_no_weights(folder, **arguments):
+    with engine(folder, **arguments) as config:
+        model = initialize_model(config)
+        skip_vllms_own_packing(model)
+        process_weights_after_loading(model, config.model_config, torch.device("cpu"))
 
-    class Stock(Fp8BlockScaledMMLinearKernel):
-        apply_input_quant = False
-        is_supported = classmethod(lambda cls, capability=None: (True, None))
 
-        def apply_block_scaled_mm(self, A, B, As, Bs):
-            return torch.full((len(A), len(B)), 7.0)
+def test_the_summary_gives_our_share_of_the_bytes_that_one_token_reads(tmp_path, log):
+    checkpoints.qwen(tmp_path)
+    with engine(tmp_path) as config:
+        load(config)
+    hidden, inter, topk = checkpoints.HIDDEN, 128, 2
+    ours = 4 * hidden * hidden + topk * 3 * hidden * inter
+    head_router_and_norms = 2 * (hidden * (checkpoints.VOCABULARY + checkpoints.EXPERTS + 3) + 2 * checkpoints.HEAD)
+    summaries = [line for line in log if line.startswith("tilehone takes")]
+    assert len(summaries) == 1
+    assert "3 layers of Qwen3MoeForCausalLM (2 linear, 1 of experts), and leaves 0 quantised and 2 un" in summaries[0]
+    assert f"That is {ours / (ours + head_router_and_norms):.0%} of" in summaries[0]
 
-    ours = kernels._POSSIBLE_FP8_BLOCK_KERNELS[kernels.PlatformEnum.CPU][0]
-    monkeypatch.setitem(kernels._POSSIBLE_FP8_BLOCK_KERNELS, kernels.PlatformEnum.CPU, [ours, Stock])
+
+@pytest.mark.parametrize(("capability", "any_gpu", "taken"), [((8, 9), "0", 0), ((8, 9), "1", 3), ((12, 0), "0", 0)])
+def test_other_cards_than_hopper_are_taken_only_on_request(tmp_path, monkeypatch, log, capability, any_gpu, taken):
+    monkeypatch.setattr(hopper.Hopper, "capability", capability)
+    monkeypatch.setenv("TILEHONE_ANY_GPU", any_gpu)
+    checkpoints.qwen(tmp_path)
+    start_with_no_weights(tmp_path)
+    assert log[-1].startswith(f"tilehone takes {taken} layers")
+    assert taken or all("need Hopper" in line and "TILEHONE_ANY_GPU=1" in line for line in log[:-1]), log
 
 
 @pytest.mark.parametrize(
-    ("block", "is_bmm", "reason"), [(64, False, "its scales are not"), (128, True, "multiplies its weights itself")]
+    ("style", "capability", "reason"),
+    [("unquantised fp8", (9, 0), "the checkpoint is not quantised"), ("fp8", (8, 9), "this GPU is sm_89")],
 )
-def test_other_linear_layers_are_left_to_vllm_with_a_reason(engine, log, stock_kernel, block, is_bmm, reason):
-    layer = ReplicatedLinear(256, 128, bias=False, quant_config=Fp8Config(weight_block_size=[block, block]))
-    layer.is_bmm = is_bmm
-    layer.quant_method.process_weights_after_loading(layer)
-    assert (layer(tokens("cpu", 2, 256))[0] == 7).all()
-    assert any("leaves a linear layer (N=128, K=256)" in line and reason in line for line in log)
-
-
-def route(hidden_states, gating_output, topk, renormalize):
-    gains, ids = gating_output.float().softmax(-1).topk(topk)
-    return gains, ids.int()
-
-
-def build_moe(want, config, topk=2, **options):
-    options = {"custom_routing_function": route, "quant_config": config, "prefix": "layers.0.experts", **options}
-    return FusedMoEFactory(want.count, topk, want.hidden, want.inter, **options)
-
-
-def load_experts(runner, want, scale_name):
-    layer = runner.routed_experts
-    for expert in range(want.count):
-        for suffix, first, second in (("weight", want.w1, want.w2), (scale_name, want.w1_scale, want.w2_scale)):
-            gate, up = first[expert].chunk(2)
-            for name, shard, tensor in (("w13", "w1", gate), ("w13", "w3", up), ("w2", "w2", second[expert])):
-                parameter = getattr(layer, f"{name}_{suffix}")
-                parameter.weight_loader(parameter, tensor, f"{name}_{suffix}", shard, expert)
-    layer.quant_method.process_weights_after_loading(layer)
-
-
-def run_moe(engine, runner, want, topk=2):
-    """The result, and the tokens and routing that gave it."""
-    x, logits, before = tokens("cpu", 9, want.hidden), torch.randn(9, want.count), calls()
-    with set_forward_context(None, engine):
-        out = runner(x.clone(), logits)
-    assert calls() == before + 1
-    return out, (x, *route(x, logits, topk, False))
-
-
-def expect(want, inputs, *arguments, **options):
-    with set_default_torch_dtype(torch.float32):
-        return want.reference(*inputs, *arguments, **options)
-
-
-def test_fp8_experts_run_on_tilehone_beside_a_shared_expert(engine, log):
-    want, shared = reference(Experts), torch.nn.Linear(256, 256)
-    runner = build_moe(want, fp8(), shared_experts=shared)
-    load_experts(runner, want, "weight_scale_inv")
-    out, inputs = run_moe(engine, runner, want)
-    assert_rows_close(out, expect(want, inputs, "fp8") + shared(inputs[0]), 0.02)
-    assert "tilehone runs the FP8 experts with model_dim=256, inter_dim=128, expert=4, on fp8 activations" in log
-    assert runner.routed_experts.w13_weight.untyped_storage().nbytes() == 0
-
-
-def test_router_weights_may_apply_to_the_input(engine):
-    want = reference(Experts)
-    runner = build_moe(want, fp8(), 1, apply_router_weight_on_input=True)
-    load_experts(runner, want, "weight_scale_inv")
-    out, inputs = run_moe(engine, runner, want, 1)
-    assert_rows_close(out, expect(want, inputs, "fp8", early=True), MOE_LIMITS["fp8"])
-
-
-def test_vllms_expert_map_selects_a_ranks_experts(engine):
-    want = reference(Experts)
-    runner = build_moe(want, fp8())
-    load_experts(runner, want, "weight_scale_inv")
-    layer, (x, gains, ids) = runner.routed_experts, want.inputs(9, experts=8)
-    layer._expert_map = determine_expert_map(2, 1, 8)[1]
-    out = layer.forward_modular(x, gains, ids)
-    assert_rows_close(out, expect(want, (x, gains, ids - 4), "fp8"), MOE_LIMITS["fp8"])
-
-
-def test_mxfp4_experts_in_an_fp8_checkpoint_are_capped_as_deepseek_v4_asks(engine, log):
-    want = reference(Experts, "mxfp4")
-    runner = build_moe(want, fp8(store_dtype="mxfp4"), swiglu_limit=0.5)
-    load_experts(runner, want, "weight_scale")
-    out, inputs = run_moe(engine, runner, want)
-    assert_rows_close(out, expect(want, inputs, "mxfp8", limit=0.5), MOE_LIMITS["mxfp8"])
-    assert any("runs the MXFP4 experts" in line for line in log)
-
-
-def test_gpt_oss_experts_have_biases_and_alternating_rows(engine, monkeypatch):
-    monkeypatch.setenv("TILEHONE_VLLM_ACTIVATIONS", "bf16")
-    want = reference(Experts, "mxfp4", hidden=320, inter=96, biased=True)
-    want.bias1, want.bias2 = want.bias1.mul(4).bfloat16().float(), want.bias2.bfloat16().float()
-    runner = build_moe(want, GptOssMxfp4Config(), activation="swigluoai", has_bias=True)
-    layer = runner.routed_experts
-    for name, first, second in [
-        ("weight", want.w1, want.w2),
-        ("weight_scale", want.w1_scale, want.w2_scale),
-        ("bias", want.bias1, want.bias2),
-    ]:
-        getattr(layer, f"w13_{name}").copy_(first.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2))
-        getattr(layer, f"w2_{name}").copy_(second)
-    layer.quant_method.process_weights_after_loading(layer)
-    out, inputs = run_moe(engine, runner, want)
-    assert_rows_close(out, expect(want, inputs, "bf16", activation="swiglu"), MOE_LIMITS["bf16"])
-    assert "mxfp4" in layer.quant_method.weight_dtype
+def test_a_strict_server_stops_if_nothing_was_taken(tmp_path, monkeypatch, style, capability, reason):
+    monkeypatch.setattr(hopper.Hopper, "capability", capability)
+    monkeypatch.setenv("TILEHONE_STRICT", "1")
+    checkpoints.qwen(tmp_path, style)
+    with pytest.raises(RuntimeError, match=f"TILEHONE_STRICT is set, but tilehone takes no layer of .*: {reason}"):
+        start_with_no_weights(tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("inter", "options", "reason"),
-    [(128, {"activation": "gelu_tanh"}, "lacks the activation gelu_tanh"), (192, {}, "not in whole 128x128 blocks")],
+    ("arguments", "line"),
+    [
+        ({"moe_backend": "triton"}, r"a layer of experts \(model_dim=256, inter_dim=128\).*--moe-backend triton"),
+        ({"linear_backend": "triton"}, r"a linear layer \(N=256, K=256\).*vLLM was told to use Triton"),
+        ({"dp": 2, "enable_expert_parallel": True, "enable_eplb": True}, "a layer of experts.*load balancing"),
+    ],
 )
-def test_other_experts_are_left_to_vllm_with_a_reason(engine, log, monkeypatch, inter, options, reason):
-    from vllm.model_executor.layers.quantization import fp8 as module
+def test_a_setting_that_needs_vllms_kernels_leaves_the_layer_with_a_reason(tmp_path, log, arguments, line):
+    checkpoints.qwen(tmp_path)
+    start_with_no_weights(tmp_path, **arguments)
+    assert any(re.match(f"tilehone leaves {line}", logged) for logged in log), log
 
-    # vLLM's CUDA wheel has no kernel of its own to choose here.
-    monkeypatch.setattr(module, "select_fp8_moe_backend", lambda **_: (None, None))
-    runner = build_moe(reference(Experts, inter=inter), fp8(), **options)
-    assert type(runner.routed_experts.quant_method) is module.Fp8MoEMethod
-    assert any("leaves a layer of experts" in line and reason in line for line in log)
+
+def test_a_subclass_of_experts_that_we_have_not_read_is_left_with_a_reason(tmp_path, monkeypatch, log):
+    checkpoints.qwen(tmp_path)
+    with engine(tmp_path) as config:
+        layer = next(module for module in skeleton(config).modules() if isinstance(module, RoutedExperts))
+        assert isinstance(layer.quant_method, TilehoneExperts)
+    monkeypatch.setattr(RoutedExperts, "__name__", "NovelExperts")
+    start_with_no_weights(tmp_path)
+    assert any("leaves a layer of experts" in line and "class of its own, NovelExperts" in line for line in log), log

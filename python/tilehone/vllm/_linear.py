@@ -4,22 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import Fp8BlockScaledMMLinearKernel
 from vllm.model_executor.utils import replace_parameter
-from vllm.platforms import PlatformEnum
 
 from .._gemm import PackedLinear, linear
 from .._tensors import BLOCK, FLOATS, f32_scales, ordinal_of
-from ._shared import logger, obstacle
+from ._internals import BlockLinearKernel, stock_linear_kernel
+from ._platform import obstacle
 
-_LEFT = "tilehone leaves a linear layer (N=%d, K=%d) to vLLM: %s"
 
-
-class TilehoneLinearKernel(Fp8BlockScaledMMLinearKernel):
+class TilehoneLinearKernel(BlockLinearKernel):
     """Reads the layer's own weights, which already have the packed layout, so models that read them directly work."""
 
-    _stock: Any = None
+    stock: Any = None
+    """vLLM's kernel, for a layer that turns out after loading not to be ours."""
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
@@ -27,26 +24,22 @@ class TilehoneLinearKernel(Fp8BlockScaledMMLinearKernel):
 
     @classmethod
     def can_implement(cls, config: Any) -> tuple[bool, str | None]:
-        reason = obstacle(config.input_dtype) or obstacle(config.out_dtype) or _mismatch(config)
-        if reason is not None:
-            logger.warning_once(_LEFT, *config.weight_shape, reason)
+        reason = _refusal(config)
         return reason is None, reason
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         if getattr(layer, "is_bmm", False):
             # DeepSeek-V4's wo_a, which the model multiplies itself, in the layout that vLLM's kernel gives it.
-            logger.warning_once(_LEFT, *self.config.weight_shape, "the model multiplies its weights itself")
-            self._stock = _stock_kernel(self.config)
-            self._stock.process_weights_after_loading(layer)
+            self.stock = self.stock or stock_linear_kernel(self.config, TilehoneLinearKernel)
+            self.stock.process_weights_after_loading(layer)
             return
         params = self._get_layer_params(layer)
         scale = params.block_scale.data
         replace_parameter(layer, params.block_scale_attr, f32_scales("w_scale", scale, ordinal_of("w", scale), FLOATS))
-        logger.info_once("tilehone runs the FP8 linear layers with N=%d, K=%d", *params.weight.shape)
 
     def apply_weights(self, layer: torch.nn.Module, x: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-        if self._stock is not None:
-            out: Tensor = self._stock.apply_weights(layer, x, bias, **options)
+        if self.stock is not None:
+            out: Tensor = self.stock.apply_weights(layer, x, bias, **options)
             return out
         params = self._get_layer_params(layer)
         packed = PackedLinear(params.weight, params.block_scale, params.weight.shape[1])
@@ -56,7 +49,9 @@ class TilehoneLinearKernel(Fp8BlockScaledMMLinearKernel):
         return linear(A, PackedLinear(B, Bs, B.shape[1]), As, dtype=self.config.out_dtype)
 
 
-def _mismatch(config: Any) -> str | None:
+def _refusal(config: Any) -> str | None:
+    if reason := obstacle(config.input_dtype) or obstacle(config.out_dtype):
+        return reason
     tokens, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
     if tokens.static or tuple(tokens.group_shape) != (1, BLOCK) or tuple(weights.group_shape) != (BLOCK, BLOCK):
         return f"its scales are not dynamic 1x{BLOCK} and static {BLOCK}x{BLOCK}"
@@ -65,21 +60,14 @@ def _mismatch(config: Any) -> str | None:
     return None
 
 
-def _stock_kernel(config: Any) -> Any:
-    """The kernel that vLLM would have chosen without us."""
-    others = {
-        platform: [kernel for kernel in choices if kernel is not TilehoneLinearKernel]
-        for platform, choices in kernels._POSSIBLE_FP8_BLOCK_KERNELS.items()
-    }
-    chosen = kernels.choose_scaled_mm_linear_kernel(config, others, quantization="fp8_block_w8a8")
-    if issubclass(chosen, Fp8BlockScaledMMLinearKernel):
-        return chosen(config)
-    return chosen(config, layer_param_names=["weight", "weight_scale", "input_scale", "input_scale_ub"])
-
-
-def register() -> None:
-    # `register_linear_kernel` would put us last in a list whose first usable kernel wins.
-    for platform in (PlatformEnum.CUDA, PlatformEnum.CPU):
-        choices = kernels._POSSIBLE_FP8_BLOCK_KERNELS.setdefault(platform, [])
-        if TilehoneLinearKernel not in choices:
-            choices.insert(0, TilehoneLinearKernel)
+def reason_left(layer: Any) -> str | None:
+    """Why a loaded, quantised linear layer does not run on tilehone, or None if it does."""
+    # Each format keeps its kernel under a name of its own, in the layer's scheme if it has one.
+    method = getattr(layer, "scheme", None) or layer.quant_method
+    for kernel in vars(method).values():
+        if isinstance(kernel, TilehoneLinearKernel):
+            return None if kernel.stock is None else "the model multiplies its weights itself"
+        config = getattr(kernel, "config", None)
+        if getattr(config, "weight_quant_key", None) and getattr(config, "activation_quant_key", None):
+            return _refusal(config) or f"vLLM was told to use {type(kernel).__name__}"
+    return f"its weights are not FP8 in {BLOCK}x{BLOCK} blocks (vLLM's {type(method).__name__})"

@@ -1,0 +1,33 @@
+"""Where the GPU's time goes in an engine's step."""
+
+import re
+from collections import Counter
+
+# The first pattern that a kernel's name matches says what it is.
+KINDS = {
+    "tilehone experts": "tilehone_moe",
+    "tilehone linear": "tilehone_",
+    "attention": "flash(?!infer)|mqa_logits|sparse_mla|[Ii]ndexer|topKPerRow|(persistent|cooperative)_topk|concat_and_cache",
+    "top-k": "topkGating|group(ed)?_topk|_topk_forward",
+    "stock experts": "fused_moe_kernel|vllm::moe::|matmul_ogs|_reduce_grouped|routing|bitmatrix",
+    "activation": "act_and_mul",
+    "stock FP8 linear": "deep_gemm::",
+    "stock quantisers": "quant_8bit|scale_1x128",
+    "16-bit GEMMs": "nvjet|cublas|gemv|gemm(?!.*norm)",
+    "norms and RoPE": "triton_|norm|rope|rotary|fused_q",
+    "other": "",
+}
+
+
+def breakdown(kernels: list[tuple[str, float, float]]) -> Counter[str]:
+    """Microseconds of each kind. Where kernels overlap, the one that ends first is charged, as the other may be waiting."""
+    shares: Counter[str] = Counter()
+    covered: list[tuple[float, float]] = []
+    for name, start, length in sorted(kernels, key=lambda kernel: kernel[1] + kernel[2]):
+        first, own = start, length
+        while covered and covered[-1][1] > start:
+            low, high = covered.pop()
+            own, first = own - (high - max(low, start)), min(first, low)
+        covered.append((first, start + length))
+        shares[next(kind for kind, pattern in KINDS.items() if re.search(pattern, name))] += own
+    return shares

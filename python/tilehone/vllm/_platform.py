@@ -1,0 +1,20 @@
+"""What rules out layers of either kind."""
+
+import torch
+from vllm.platforms import current_platform
+
+from vllm import envs
+
+from .._serving import dtype_obstacle, gpu_obstacle
+
+
+def obstacle(dtype: torch.dtype) -> str | None:
+    """Why tilehone should run no layer of this type in this process, if it should not."""
+    if current_platform.is_cuda():
+        if reason := gpu_obstacle(*current_platform.get_device_capability()):
+            return reason
+    elif not current_platform.is_cpu():
+        return "tilehone runs on NVIDIA GPUs and on CPUs"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set, and tilehone's kernels depend on the batch size"
+    return dtype_obstacle(dtype)

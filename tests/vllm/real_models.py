@@ -1,0 +1,105 @@
+"""vLLM's real model classes, built in this process from a config, as one rank of a deployment."""
+
+import contextlib
+import copy
+import json
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import hopper  # noqa: F401
+import torch
+from vllm import distributed
+from vllm.config import set_current_vllm_config
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.plugins import load_general_plugins
+from vllm.utils.torch_utils import set_default_torch_dtype
+
+_ACCELERATOR = ("current_device_index", "empty_cache", "max_memory_allocated", "synchronize")
+
+
+def cut(config, layers):
+    """A copy of the config with its first layers alone."""
+    config = copy.deepcopy(config)
+    text = config.get("text_config", config)
+    whole = text["num_hidden_layers"]
+    for key, value in text.items():
+        if isinstance(value, list | str) and len(value) >= whole > 12 and key not in ("model_type", "_name_or_path"):
+            text[key] = value[:layers]
+    text["num_hidden_layers"] = layers
+    return config
+
+
+@contextlib.contextmanager
+def engine(folder, tp=1, dp=1, rank=0, **arguments):
+    """The current configuration and process groups of one rank. Its collectives return what they are given."""
+    load_general_plugins()
+    config = EngineArgs(
+        str(folder),
+        tensor_parallel_size=tp,
+        data_parallel_size=dp,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        max_model_len=512,
+        language_model_only=True,
+        **arguments,
+    ).create_engine_config()
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.no_grad():
+        with _groups(tp, dp, rank):
+            yield config
+
+
+def _group(size, rank):
+    group = mock.MagicMock(distributed.GroupCoordinator, world_size=size, rank_in_group=rank, rank=rank, local_rank=rank)
+    group.configure_mock(ranks=list(range(size)), is_first_rank=rank == 0, is_last_rank=rank == size - 1)
+    group.configure_mock(device_communicator=mock.Mock(ca_comm=None), device=torch.device("cpu"))
+    group.device_group = group.cpu_group = mock.Mock(size=lambda: size, rank=lambda: rank)
+    group.all_reduce = lambda tensor: tensor
+    return group
+
+
+@contextlib.contextmanager
+def _groups(tp, dp, rank):
+    groups = {"_TP": _group(tp, rank % tp), "_DP": _group(dp, rank // tp), "_EP": _group(tp * dp, rank)}
+    groups |= {name: _group(1, 0) for name in ("_PP", "_PCP", "_DCP")} | {"_WORLD": groups["_EP"]}
+    with (
+        mock.patch.multiple(distributed.parallel_state, **groups),
+        mock.patch("torch.cuda.Stream"),
+        mock.patch("torch.cuda.Event"),
+        mock.patch.multiple(torch.accelerator, **dict.fromkeys(_ACCELERATOR, lambda *_: 0)),
+    ):
+        yield
+
+
+def skeleton(config):
+    """The model with no weights: its parameters are on the meta device."""
+    with torch.device("meta"):
+        return initialize_model(config)
+
+
+@contextlib.contextmanager
+def folder_of(config, beside=None):
+    """A model folder that holds `config`, and any `hf_quant_config.json` from the folder `beside`."""
+    with tempfile.TemporaryDirectory() as name:
+        Path(name, "config.json").write_text(json.dumps({k: v for k, v in config.items() if k != "auto_map"}))
+        if beside and (extra := Path(beside, "hf_quant_config.json")).exists():
+            Path(name, extra.name).write_text(extra.read_text())
+        yield Path(name)
+
+
+def load(config):
+    """The model, with the folder's weights loaded and processed by vLLM's own loader."""
+    return get_model_loader(config.load_config).load_model(config, config.model_config)
+
+
+def skip_vllms_own_packing(model):
+    """vLLM's kernels for the layers that it keeps cannot rearrange their weights without a GPU."""
+    from tilehone.vllm._summary import _reason_left
+
+    for layer in model.modules():
+        if isinstance(layer, LinearBase | RoutedExperts) and _reason_left(layer):
+            layer.quant_method.process_weights_after_loading = lambda _: None
