@@ -68,6 +68,8 @@ def _groups(tp, dp, rank):
     groups |= {name: _group(1, 0) for name in ("_PP", "_PCP", "_DCP")} | {"_WORLD": groups["_EP"]}
     with (
         mock.patch.multiple(distributed.parallel_state, **groups),
+        # vLLM collects garbage often while loading, which is slow beside so many modules.
+        mock.patch("gc.collect"),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.Event"),
         mock.patch.multiple(torch.accelerator, **dict.fromkeys(_ACCELERATOR, lambda *_: 0)),
