@@ -19,6 +19,7 @@ SIZES = {
     "dtype": "bfloat16",
 }
 FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+FP8_BLOCKS["modules_to_not_convert"] = ["lm_head", "model.layers.0.mlp.gate"]
 
 
 def compressed_tensors(form, weights, activations, ignore):
@@ -30,7 +31,10 @@ def compressed_tensors(form, weights, activations, ignore):
 
 
 def quark(weights, activations, exclude):
-    scheme = {"weight": weights | {"is_dynamic": False}, "input_tensors": activations and activations | {"is_dynamic": True}}
+    scheme = {
+        "weight": weights | {"is_dynamic": False},
+        "input_tensors": activations and activations | {"is_dynamic": True},
+    }
     return {
         "quant_method": "quark",
         "global_quant_config": scheme,
@@ -72,7 +76,7 @@ def _styles():
 
 
 STYLES = _styles()
-"""Each style's format of experts, and its `quantization_config`. Unquantised ones hold values of that format in bf16."""
+"""Each style's format of experts, and its `quantization_config`. Unquantised ones hold its values in bf16."""
 
 
 def _save(folder, config, tensors):
@@ -126,12 +130,18 @@ def gpt_oss(folder, inter=96):
 
     tensors = {}
     first = [alternating(tensor) for tensor in (experts.w1, experts.w1_scale, experts.bias1)]
-    for name, (codes, scales, bias) in {"gate_up": first, "down": (experts.w2, experts.w2_scale, experts.bias2)}.items():
+    for name, (codes, scales, bias) in {
+        "gate_up": first,
+        "down": (experts.w2, experts.w2_scale, experts.bias2),
+    }.items():
         parts = {"blocks": codes.unflatten(-1, (-1, 16)), "scales": scales, "bias": bias.bfloat16()}
         tensors |= {f"mlp.experts.{name}_proj_{part}": tensor for part, tensor in parts.items()}
     sizes = {f"self_attn.{name}_proj": (HEAD, HIDDEN) for name in "qkv"}
     for name, shape in (sizes | {"self_attn.o_proj": (HIDDEN, HEAD), "mlp.router": (EXPERTS, HIDDEN)}).items():
-        tensors |= {f"{name}.weight": torch.randn(shape).bfloat16() / 16, f"{name}.bias": torch.zeros(shape[0]).bfloat16()}
+        tensors |= {
+            f"{name}.weight": torch.randn(shape).bfloat16() / 16,
+            f"{name}.bias": torch.zeros(shape[0]).bfloat16(),
+        }
     tensors["self_attn.sinks"] = torch.zeros(2).bfloat16()
     config = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": HEAD // 2}
     config |= {"num_local_experts": EXPERTS, "intermediate_size": inter, "layer_types": ["full_attention"]}

@@ -7,7 +7,7 @@ from collections import Counter
 KINDS = {
     "tilehone experts": "tilehone_moe",
     "tilehone linear": "tilehone_",
-    "attention": "flash(?!infer)|mqa_logits|sparse_mla|[Ii]ndexer|topKPerRow|(persistent|cooperative)_topk|concat_and_cache",
+    "attention": "flash(?!infer)|mqa_logits|sparse_mla|[Ii]ndexer|topKPerRow|(persistent|cooperative)_topk|_and_cache",
     "top-k": "topkGating|group(ed)?_topk|_topk_forward",
     "stock experts": "fused_moe_kernel|vllm::moe::|matmul_ogs|_reduce_grouped|routing|bitmatrix",
     "activation": "act_and_mul",
@@ -20,7 +20,7 @@ KINDS = {
 
 
 def breakdown(kernels: list[tuple[str, float, float]]) -> Counter[str]:
-    """Microseconds of each kind. Where kernels overlap, the one that ends first is charged, as the other may be waiting."""
+    """Microseconds of each kind. An overlap is charged to the kernel that ends first, as the other may be waiting."""
     shares: Counter[str] = Counter()
     covered: list[tuple[float, float]] = []
     for name, start, length in sorted(kernels, key=lambda kernel: kernel[1] + kernel[2]):

@@ -17,9 +17,9 @@ LOCK = Path(tempfile.gettempdir(), "tilehone-engine-race.lock").open("w")  # noq
 fcntl.flock(LOCK, fcntl.LOCK_SH)
 
 import torch  # noqa: E402
-from vllm import LLM  # noqa: E402
-
 from lifelike import greedy, prompts, start  # noqa: E402
+
+from vllm import LLM  # noqa: E402
 
 PREFILL = 8192
 STEPS, TRACED_STEPS = 48, 4

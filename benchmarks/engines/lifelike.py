@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import LLM, SamplingParams
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from vllm import LLM, SamplingParams
 
 
 @register_model_loader("lifelike")

@@ -59,7 +59,8 @@ def main(flags: argparse.Namespace, extra: list[str]) -> None:
             with ThreadPoolExecutor(flags.concurrency) as pool:
                 tokens = sum(pool.map(lambda seed: complete(url, seed), range(flags.requests)))
             seconds = time.perf_counter() - begun
-            print(f"answered {flags.requests} completions, {flags.concurrency} at a time: {tokens} tokens in {seconds:.1f} s")
+            asked = f"{flags.requests} completions, {flags.concurrency} at a time"
+            print(f"answered {asked}: {tokens} tokens in {seconds:.1f} s")
         finally:
             server.terminate()
 

@@ -1,6 +1,7 @@
 """Checks that every operator makes. They run on each eager call, so the passing path does little."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,8 @@ def needs_dispatcher(x: Tensor, *others: Tensor | None) -> bool:
 
 def _refuse_tangents(*operands: Tensor | None) -> None:
     """Torch raises on a backward pass through a custom operator, but would take its forward derivative to be zero."""
-    if any(isinstance(operand, Tensor) and forward_ad.unpack_dual(operand).tangent is not None for operand in operands):
+    unpack: Any = forward_ad.unpack_dual
+    if any(isinstance(operand, Tensor) and unpack(operand).tangent is not None for operand in operands):
         raise RuntimeError("an operand has a forward-mode tangent, but tilehone's operators have no derivative")
 
 

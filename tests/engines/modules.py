@@ -34,7 +34,9 @@ def generate(llm, modules, before, after):
     hooks = []
     for name, module in modules.items():
         hooks += [
-            module.register_forward_pre_hook(lambda _, *given, n=name: before(n, activations(*given)), with_kwargs=True),
+            module.register_forward_pre_hook(
+                lambda _, *given, n=name: before(n, activations(*given)), with_kwargs=True
+            ),
             module.register_forward_hook(lambda _, __, output, n=name: after(n, first(output))),
         ]
     for length in PROMPT_LENGTHS:

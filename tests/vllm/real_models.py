@@ -9,7 +9,6 @@ from unittest import mock
 
 import hopper  # noqa: F401
 import torch
-from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -18,6 +17,8 @@ from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
+
+from vllm import distributed
 
 _ACCELERATOR = ("current_device_index", "empty_cache", "max_memory_allocated", "synchronize")
 
@@ -48,13 +49,20 @@ def engine(folder, tp=1, dp=1, rank=0, **arguments):
         language_model_only=True,
         **arguments,
     ).create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.no_grad():
-        with _groups(tp, dp, rank):
-            yield config
+    config.parallel_config.data_parallel_rank = rank // tp
+    with (
+        set_current_vllm_config(config),
+        set_default_torch_dtype(config.model_config.dtype),
+        torch.no_grad(),
+        _groups(tp, dp, rank),
+    ):
+        yield config
 
 
 def _group(size, rank):
-    group = mock.MagicMock(distributed.GroupCoordinator, world_size=size, rank_in_group=rank, rank=rank, local_rank=rank)
+    group = mock.MagicMock(
+        distributed.GroupCoordinator, world_size=size, rank_in_group=rank, rank=rank, local_rank=rank
+    )
     group.configure_mock(ranks=list(range(size)), is_first_rank=rank == 0, is_last_rank=rank == size - 1)
     group.configure_mock(device_communicator=mock.Mock(ca_comm=None), device=torch.device("cpu"))
     group.device_group = group.cpu_group = mock.Mock(size=lambda: size, rank=lambda: rank)
@@ -70,6 +78,9 @@ def _groups(tp, dp, rank):
         mock.patch.multiple(distributed.parallel_state, **groups),
         # vLLM collects garbage often while loading, which is slow beside so many modules.
         mock.patch("gc.collect"),
+        # Its quantisers would each take a minute to compile for the CPU.
+        torch.compiler.set_stance("force_eager"),
+        mock.patch("vllm.v1.attention.ops.cp_common.symm_mem_available", False),
         mock.patch("torch.cuda.Stream"),
         mock.patch("torch.cuda.Event"),
         mock.patch.multiple(torch.accelerator, **dict.fromkeys(_ACCELERATOR, lambda *_: 0)),

@@ -9,21 +9,22 @@ from layers import calls
 from real_models import cut, engine, folder_of, skip_vllms_own_packing
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 
 from tilehone.vllm import _summary
 
 BOTH, NEITHER, EXPERTS = {"linear", "experts"}, set(), {"experts"}
 NOT_BLOCKS, NOT_OURS = "are not FP8 in 128x128 blocks", "are not MXFP4, MXFP8 or FP8"
-WO_A, SCALES = "multiplies its weights itself", "its scales are not"
+WO_A, SCALES, WIDENED = "multiplies its weights itself", "its scales are not", "converts its weights to 16 bits"
 # The kinds of layer that are taken, and a part of each reason for leaving a quantised one.
 EXPECTED = {
     "models/DeepSeek-R1": (BOTH, []),
     "models/DeepSeek-V3": (BOTH, []),
-    "models/DeepSeek-V3.2": (BOTH, []),
+    "models/DeepSeek-V3.2": (BOTH, [WIDENED]),
     "models/DeepSeek-V4-Pro": (BOTH, [WO_A]),
-    "models/GLM-5-FP8": (BOTH, []),
-    "models/GLM-5.2-FP8": (BOTH, []),
+    "models/GLM-5-FP8": (BOTH, [WIDENED]),
+    "models/GLM-5.2-FP8": (BOTH, [WIDENED]),
     "models/Kimi-K2.5": (NEITHER, [NOT_OURS]),
     "models/Llama-3.3-70B-Instruct": (NEITHER, []),
     "models/MiniMax-M2.5": (BOTH, []),
@@ -38,10 +39,10 @@ EXPECTED = {
     "configs/DeepSeek-V4-Flash": (BOTH, [WO_A]),
     "configs/DeepSeek-V4.1-Flash": (EXPERTS, [NOT_BLOCKS]),
     "configs/GLM-5.2-NVFP4": (NEITHER, [NOT_OURS]),
-    "configs/GLM-5.3-Flash": (BOTH, []),
+    "configs/GLM-5.3-Flash": (BOTH, [WIDENED]),
     "configs/Gemma-4-31B-IT-NVFP4": (NEITHER, [NOT_BLOCKS]),
     "configs/Kimi-K2.6-NVFP4": (NEITHER, [NOT_OURS]),
-    "configs/Kimi-K3": (NEITHER, ["trained for activations"]),
+    "configs/Kimi-K3": (NEITHER, ["lacks the activation situ"]),
     "configs/Llama-3.1-70B-Instruct-FP8": (NEITHER, [SCALES]),
     "configs/Llama-4-Scout-17B-16E-Instruct": (NEITHER, []),
     "configs/MiMo-V2-Flash": (BOTH, []),
@@ -51,14 +52,23 @@ EXPECTED = {
     "configs/Qwen3-30B-A3B-FP8": (BOTH, []),
     "configs/Qwen3.5-27B": (NEITHER, []),
     "configs/Qwen3.5-35B-A3B": (NEITHER, []),
-    "configs/Qwen3.8-2.4T-A95B-FP8": (BOTH, []),
-    "configs/Step-3.7-Flash-FP8": (BOTH, []),
+    "configs/Qwen3.8-2.4T-A95B-FP8": (EXPERTS, []),
     "configs/gemma-4-26B-A4B": (NEITHER, []),
     "configs/gpt-oss-20b": (EXPERTS, []),
 }
-# vLLM does not know this one's `model_type`, which is that of DeepSeek's reference code.
-UNKNOWN_TO_VLLM = {"configs/DeepSeek-V4-Flash-FP8"}
-TP = {"SmolLM2": 1, "Qwen3-30B": 1, "MiMo": 4, "Step": 2}
+# vLLM knows neither the `model_type` of the first, which is for DeepSeek's reference code, nor the second's class.
+UNKNOWN_TO_VLLM = {"configs/DeepSeek-V4-Flash-FP8", "configs/Step-3.7-Flash-FP8"}
+TP = {"SmolLM2": 1, "Qwen3-30B": 1, "MiMo": 4}
+ARGUMENTS = {
+    # This checkpoint asks for an FP8 cache, for which its attention has no kernel here.
+    "configs/GLM-5.2-NVFP4": {"kv_cache_dtype": "bfloat16"},
+    # This one does not name the tool that made it.
+    "configs/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": {
+        "hf_overrides": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}
+    },
+    # Humming, which vLLM would ask about this one's linear layers, needs the driver.
+    "configs/DeepSeek-V4.1-Flash": {"linear_backend": "marlin"},
+}
 
 
 def small(config):
@@ -67,6 +77,9 @@ def small(config):
     for key in ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"):
         if text.get(key):
             text[key] = min(text[key], 16)
+    if "engram_layer_ids" in text:
+        # These are lookup tables of hundreds of GB.
+        text["engram_layer_ids"] = []
     return config
 
 
@@ -78,22 +91,27 @@ def run(layer):
 
 
 def test_no_published_config_is_missing(shared):
-    found = {f"{path.parts[-3]}/{path.parts[-2]}" for kind in ("models", "configs") for path in shared.glob(f"{kind}/*/config.json")}
+    found = {
+        f"{path.parts[-3]}/{path.parts[-2]}"
+        for kind in ("models", "configs")
+        for path in shared.glob(f"{kind}/*/config.json")
+    }
     assert found == EXPECTED.keys() | UNKNOWN_TO_VLLM
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_each_quantised_layer_is_taken_or_left_with_a_reason(shared, log, name):
+def test_each_quantised_layer_is_taken_or_left_with_a_reason(shared, log, monkeypatch, name):
+    if "V4.1" in name:
+        # This allocates on the GPU.
+        monkeypatch.setattr("vllm.models.deepseek_v41.nvidia.model.prepare_ampere_mhc", lambda _: None)
     config = small(json.loads((shared / name / "config.json").read_text()))
     tp = next((degree for family, degree in TP.items() if family in name), 8)
-    # This checkpoint asks for an FP8 cache, for which its attention has no kernel here.
-    cache = "bfloat16" if name.endswith("GLM-5.2-NVFP4") else "auto"
-    with folder_of(config, shared / name) as folder, engine(folder, tp=tp, kv_cache_dtype=cache) as config:
+    with folder_of(config, shared / name) as folder, engine(folder, tp=tp, **ARGUMENTS.get(name, {})) as config:
         model = initialize_model(config)
         skip_vllms_own_packing(model)
         process_weights_after_loading(model, config.model_config, torch.device("cpu"))
-        layers = [layer for layer in model.modules() if isinstance(layer, LinearBase | RoutedExperts)]
-        quantised = [layer for layer in layers if any(p.itemsize == 1 or p.dtype == torch.int32 for p in layer.parameters(False))]
+        layers = [layer for layer in model.modules() if isinstance(layer, LinearBase | RoutedExperts | ParallelLMHead)]
+        quantised = [layer for layer in layers if any("scale" in part for part, _ in layer.named_parameters())]
         taken = [layer for layer in quantised if not _summary._reason_left(layer)]
         with calls(len(taken)):
             for layer in taken:
@@ -106,4 +124,3 @@ def test_each_quantised_layer_is_taken_or_left_with_a_reason(shared, log, name):
     assert all(any(reason in line for reason in reasons) for line in left), left
     counts = re.match(r"tilehone takes (\d+) layers .* leaves (\d+) quantised", log[-1])
     assert tuple(map(int, counts.groups())) == (len(taken), len(quantised) - len(taken)), log[-1]
-    print(name, log[-1])

@@ -7,13 +7,17 @@ from real_models import engine, load
 
 import checkpoints
 import tilehone
+import vllm
 from plain_torch import GEMM_LIMIT, assert_rows_close, dequantize, rounded, same_bits, tokens
 
 QUANTISED = [style for style, (_, quantization) in checkpoints.STYLES.items() if quantization]
 
 
 def activations_of(style):
-    return "bf16" if style.endswith("a16") else "fp8" if style.endswith(" fp8") or style == "fp8" else "mxfp8"
+    """vLLM 0.35 does not pass on whether compressed-tensors' MXFP4 is for quantised tokens."""
+    if style.endswith("a16") or (style == "compressed-tensors mxfp4" and vllm.__version__.startswith("0.35.")):
+        return "bf16"
+    return "fp8" if style.split()[-1] == "fp8" else "mxfp8"
 
 
 @pytest.mark.parametrize("style", QUANTISED)
@@ -40,7 +44,7 @@ def test_experts_that_vllm_quantises_while_loading_run_on_tilehone(tmp_path, mon
     monkeypatch.setattr(mxfp4, "_quantize_mxfp4_moe_weight", lambda w: tilehone.quantize(w, "mxfp4"))
     want, _ = checkpoints.qwen(tmp_path, f"unquantised {weights}")
     inputs = want.inputs(9)
-    with engine(tmp_path, quantization_config={"moe": method}) as config:
+    with engine(tmp_path, quantization="online", quantization_config={"moe": method}) as config:
         got = run_experts(config, load(config), *inputs)
     check_experts(got, want, inputs, activations_of(f"unquantised {weights}"))
 
@@ -71,7 +75,7 @@ def test_gpt_oss_keeps_16_bit_tokens_unless_asked(tmp_path, monkeypatch, asked, 
 def test_a_linear_layer_keeps_its_weights_and_compiles_to_one_graph(tmp_path):
     _, want = checkpoints.qwen(tmp_path)
     first, second = tokens("cpu", 5, 256), tokens("cpu", 8, 256)
-    with engine(tmp_path) as config:
+    with engine(tmp_path) as config, torch.compiler.set_stance("default"):
         layer = load(config).model.layers[0].self_attn.o_proj
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
         torch._dynamo.mark_dynamic(first, 0)

@@ -24,7 +24,12 @@ def sum_over_ranks(folder, ranks, work, **arguments):
 
 @pytest.mark.parametrize(
     ("style", "inter", "activations"),
-    [("fp8", 256, "fp8"), ("fp8", 384, "fp8"), ("quark mxfp4a16", 192, "bf16"), ("compressed-tensors mxfp8", 192, "mxfp8")],
+    [
+        ("fp8", 256, "fp8"),
+        ("fp8", 384, "fp8"),
+        ("quark mxfp4a16", 192, "bf16"),
+        ("compressed-tensors mxfp8", 192, "mxfp8"),
+    ],
 )
 def test_two_ranks_experts_sum_to_the_whole(tmp_path, log, style, inter, activations):
     want, _ = checkpoints.qwen(tmp_path, style, inter)
@@ -104,7 +109,12 @@ def test_any_shard_of_fp8_blocks_keeps_every_value(seed):
     fine = [s.repeat_interleave(step, -1).repeat_interleave(step, -2) for s in (w1_scale, whole.w2_scale)]
     for rank in range(ranks):
         own, groups = slice(rank * width, (rank + 1) * width), slice(rank * width // block, (rank + 1) * width // block)
-        shard = (w1[:, :, own].flatten(1, 2), whole.w2[..., own], fine[0][:, :, groups].flatten(1, 2), fine[1][..., groups])
+        shard = (
+            w1[:, :, own].flatten(1, 2),
+            whole.w2[..., own],
+            fine[0][:, :, groups].flatten(1, 2),
+            fine[1][..., groups],
+        )
         got = whole_blocks(Checkpoint(*shard, None, None), block, rank)
         gate, up = dequantize(got.w1.unflatten(1, (2, -1)), got.w1_scale.unflatten(1, (2, -1)), "fp8_128x128")[0]
         columns = torch.cat([gate, up, dequantize(got.w2, got.w2_scale, "fp8_128x128")[0].t()], 1)

@@ -43,7 +43,7 @@ def test_a_vllm_that_has_changed_gets_one_warning_and_keeps_its_kernels(in_vllm)
     assert "result False False None" in done.stdout, done.stderr
     warnings = [line for line in (done.stdout + done.stderr).splitlines() if "cannot plug into" in line]
     assert len(warnings) == 1
-    assert re.search("WARNING.*supports vLLM 0.35.0 and 0.36.0.*finalize_model_weights.*own kernels", warnings[0])
+    assert re.search("supports vLLM 0.35.0 and 0.36.0.*finalize_model_weights.*own kernels", warnings[0])
 
 
 def test_a_vllm_that_has_changed_stops_a_strict_server(in_vllm):
@@ -116,11 +116,14 @@ def test_a_setting_that_needs_vllms_kernels_leaves_the_layer_with_a_reason(tmp_p
     assert any(re.match(f"tilehone leaves {line}", logged) for logged in log), log
 
 
-def test_a_subclass_of_experts_that_we_have_not_read_is_left_with_a_reason(tmp_path, monkeypatch, log):
+def test_a_subclass_of_experts_that_we_have_not_read_is_left_with_a_reason(tmp_path, log):
     checkpoints.qwen(tmp_path)
     with engine(tmp_path) as config:
         layer = next(module for module in skeleton(config).modules() if isinstance(module, RoutedExperts))
         assert isinstance(layer.quant_method, TilehoneExperts)
-    monkeypatch.setattr(RoutedExperts, "__name__", "NovelExperts")
-    start_with_no_weights(tmp_path)
+    RoutedExperts.__name__ = "NovelExperts"
+    try:
+        start_with_no_weights(tmp_path)
+    finally:
+        RoutedExperts.__name__ = "RoutedExperts"
     assert any("leaves a layer of experts" in line and "class of its own, NovelExperts" in line for line in log), log

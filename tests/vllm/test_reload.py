@@ -21,13 +21,15 @@ def reloaded(config, model, folder):
     ("style", "activations", "online"),
     [("fp8", "fp8", None), ("compressed-tensors mxfp4a16", "bf16", None), ("unquantised fp8", "fp8", "fp8_per_block")],
 )
-def test_a_reload_gives_the_new_weights_result_from_the_same_memory(tmp_path, monkeypatch, mode, style, activations, online):
-    monkeypatch.setenv("VLLM_RELOAD_MODE", "auto" if online and mode == "direct" else mode)
+def test_a_reload_gives_the_new_weights_result_from_the_same_memory(
+    tmp_path, monkeypatch, mode, style, activations, online
+):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", mode)
     layers = {name: checkpoints.qwen(tmp_path / name, style) for name in ("old", "new")}
     inputs = layers["old"][0].inputs(9)
     with engine(tmp_path / "old", quantization=online) as config:
         model = load(config)
-        assert reloads_directly(model) == (mode == "direct" and not online)
+        assert reloads_directly(model) == (mode == "direct")
         storage = runner_of(model).routed_experts.quant_method.storage
         address = storage.packed.data.data_ptr()
         for name in ("new", "old", "new"):

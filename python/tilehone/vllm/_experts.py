@@ -51,10 +51,10 @@ class TilehoneExperts(ReceivesQuantised):
 
     def create_weights(self, layer: Any, **options: Any) -> None:
         self._stock.create_weights(layer, **options)
-        if not self.uses_meta_device:
+        if not self._parameters_are_placeholders(layer):
             # Packing one expert of zeros tells how much room the packed layer needs.
             given = self._checkpoint(layer)
-            sample = self._arranged(Checkpoint(*(t if t is None else t.new_zeros(1, *t.shape[1:]) for t in given)))
+            sample = self._arranged(given.blank_expert())
             self.storage.reserve(self._parameters(layer), len(given.w1) * sample.pack(self.weights).nbytes)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
@@ -88,7 +88,9 @@ class TilehoneExperts(ReceivesQuantised):
         # Tokens travel after they are routed, since a router may read what stays behind, such as the tokens' ids.
         travels = parallel.dp_size > 1 or parallel.use_all2all_kernels
         if travels:
-            x, topk_weights, topk_ids = get_ep_group().dispatch(x, topk_weights, topk_ids, parallel.is_sequence_parallel)
+            x, topk_weights, topk_ids = get_ep_group().dispatch(
+                x, topk_weights, topk_ids, parallel.is_sequence_parallel
+            )
         out = moe(
             x,
             self.storage.packed,
@@ -113,6 +115,9 @@ class TilehoneExperts(ReceivesQuantised):
     def _parameters(self, layer: Any) -> list[Tensor]:
         return [getattr(layer, name) for name in self._names(layer)]
 
+    def _parameters_are_placeholders(self, layer: Any) -> bool:
+        return self.uses_meta_device or self._parameters(layer)[0].is_meta
+
     def _checkpoint(self, layer: Any) -> Checkpoint:
         w1, w2, w1_scale, w2_scale = (parameter.data for parameter in self._parameters(layer))
         bias1, bias2 = (layer.w13_bias.data, layer.w2_bias.data) if self.moe.has_bias else (None, None)
@@ -133,7 +138,7 @@ class TilehoneExperts(ReceivesQuantised):
 
 def adopt(stock: Any, weights: Weights, activations: Activations, activation: Activation) -> TilehoneExperts:
     """Our method, with the state of the one that vLLM has just built."""
-    method: Any = object.__new__(_in_front_of(type(stock)))
+    method: Any = object.__new__(_in_front_of(stock.__class__))
     vars(method).update(vars(stock))
     method.weights, method.activations, method.activation = weights, activations, activation
     method.storage = ExpertStorage()

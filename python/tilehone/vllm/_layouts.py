@@ -1,7 +1,7 @@
 """The layouts in which vLLM loads experts, turned into the one that `pack_experts` takes. No value changes."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,11 @@ class Checkpoint(NamedTuple):
     w2_scale: Tensor
     bias1: Tensor | None
     bias2: Tensor | None
+
+    def blank_expert(self) -> "Checkpoint":
+        """One expert of these sizes, all zeros."""
+        parts: list[Any] = [part if part is None else part.new_zeros(1, *part.shape[1:]) for part in self]
+        return Checkpoint(*parts)
 
     def pack(self, weights: Weights) -> PackedExperts:
         return pack_experts(self.w1, self.w2, self.w1_scale, self.w2_scale, weights, self.bias1, self.bias2)
@@ -55,7 +60,7 @@ def whole_blocks(given: Checkpoint, block: int, rank: int) -> Checkpoint:
         return out
 
     def gate_and_up(tensor: Tensor) -> Tensor:
-        return tensor.unflatten(1, (2, -1))
+        return torch.unflatten(tensor, 1, (2, -1))
 
     return Checkpoint(
         moved(gate_and_up(given.w1)).flatten(1, 2),

@@ -62,6 +62,8 @@ def _refusal(config: Any) -> str | None:
 
 def reason_left(layer: Any) -> str | None:
     """Why a loaded, quantised linear layer does not run on tilehone, or None if it does."""
+    if type(layer.quant_method).__name__ == "DequantLinearMethod":
+        return "vLLM converts its weights to 16 bits while loading"
     # Each format keeps its kernel under a name of its own, in the layer's scheme if it has one.
     method = getattr(layer, "scheme", None) or layer.quant_method
     for kernel in vars(method).values():

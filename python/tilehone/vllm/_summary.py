@@ -63,7 +63,9 @@ def report(model: Module) -> None:
 
 def _reason_left(layer: Any) -> str | None:
     kinds = _serving.kinds("TILEHONE_VLLM")
-    kind, reason_left = ("moe", _choose.reason_left) if isinstance(layer, RoutedExperts) else ("linear", _linear.reason_left)
+    kind, reason_left = (
+        ("moe", _choose.reason_left) if isinstance(layer, RoutedExperts) else ("linear", _linear.reason_left)
+    )
     reason = reason_left(layer)
     return f"TILEHONE_VLLM is `{','.join(kinds)}`" if reason and kind not in kinds else reason
 
@@ -90,7 +92,7 @@ def _describe_taken(layer: Any) -> str:
 
 
 def _bytes_for_one_token(model: Any, taken: set[Module]) -> tuple[float, float]:
-    """The bytes of weights that a decode step of one token reads through our kernels, and in all, if routing is even."""
+    """The bytes of weights that decoding one token reads through our kernels, and in all, if routing is even."""
     modules = list((model.get_language_model() if supports_multimodal(model) else model).modules())
     # To decode, latent attention multiplies by its own 16-bit copy of these layers.
     absorbed = {getattr(module, "kv_b_proj", None) for module in modules if hasattr(module, "W_UK_T")}
