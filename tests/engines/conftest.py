@@ -1,6 +1,5 @@
 """Real vLLM engines on the GPU, each in a process of its own and on loopback."""
 
-import json
 import os
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from loopback import environment
 
 HERE = Path(__file__).resolve().parent
@@ -16,17 +16,20 @@ SECONDS = 600
 
 @pytest.fixture(scope="session")
 def engines():
-    """Runs a script of this folder once for each setting of the plug-in, side by side. Returns its findings."""
+    """Runs a script of this folder once for each engine, side by side. Returns what each has saved.
 
-    def run(script, folder, *settings):
+    An engine is a name and its variables. The plug-in is on in the one named `tilehone`.
+    """
+
+    def run(script, folder, **engines):
         running = {}
         try:
-            for plug_in in settings:
-                env, log = environment(plug_in), folder / f"{'tilehone' if plug_in else 'stock'}.log"
+            for name, variables in engines.items():
+                env, log = environment(name == "tilehone") | variables, folder / f"{name}.log"
                 paths = [str(HERE.parent.parent / "benchmarks/engines"), env.get("PYTHONPATH")]
                 env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
                 with log.open("w") as file:
-                    command = [sys.executable, HERE / script, folder]
+                    command = [sys.executable, HERE / script, folder, name]
                     running[log] = subprocess.Popen(command, env=env, stdout=file, stderr=file)
             deadline = time.monotonic() + SECONDS
             while not all(process.poll() == 0 for process in running.values()):
@@ -37,6 +40,6 @@ def engines():
         finally:
             for process in running.values():
                 process.kill()
-        return json.loads((folder / "findings.json").read_text())
+        return {name: torch.load(folder / f"{name}.pt", map_location="cpu") for name in engines}
 
     return run

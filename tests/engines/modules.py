@@ -1,10 +1,9 @@
-"""modules.py MODEL: runs each module of a real engine on the inputs that it has in stock vLLM.
+"""modules.py MODEL NAME: runs each module of a real engine, and saves the outputs in MODEL/NAME.pt.
 
-Run it twice, side by side, with TILEHONE_VLLM=0 and 1. The first saves each module's inputs and output. The second is
-fed those inputs, so that errors cannot build up from layer to layer, and writes its findings to MODEL/findings.json.
+Engines run side by side. The one named `stock` also saves each module's inputs. The others are fed those, so that errors
+cannot build up from layer to layer.
 """
 
-import json
 import os
 import re
 import sys
@@ -56,21 +55,17 @@ def record(llm, modules):
     return dict(inputs), dict(outputs)
 
 
-def compare(llm, modules, inputs, outputs):
-    """Each module's relative error on every row."""
-    errors = defaultdict(list)
+def rerun(llm, modules, inputs):
+    """Each module's outputs on stock's inputs."""
+    outputs = defaultdict(list)
 
     def before(name, tensors):
         for ours, stock in zip(tensors, inputs[name].pop(0), strict=True):
             ours.copy_(stock)
 
-    def after(name, output):
-        got, want = output.float(), outputs[name].pop(0).float()
-        errors[name] += ((got - want).norm(dim=-1) / want.norm(dim=-1)).flatten().tolist()
-
-    generate(llm, modules, before, after)
-    assert not any(outputs.values()), "stock vLLM called some module more often"
-    return errors
+    generate(llm, modules, before, lambda name, output: outputs[name].append(output.clone()))
+    assert not any(inputs.values()), "stock vLLM called some module more often"
+    return dict(outputs)
 
 
 @torch.inference_mode()
@@ -100,28 +95,34 @@ def replay(llm, block, tokens):
     return {"different": different, "streams": len(streams)}
 
 
-def main(folder):
+def save(findings, path):
+    torch.save(findings, path.with_suffix(".part"))
+    path.with_suffix(".part").rename(path)
+
+
+def main(folder, name):
     llm = start(str(folder), enforce_eager=True, max_model_len=512, max_num_seqs=8, max_num_batched_tokens=512)
     named = llm.apply_model(lambda model: list(model.named_modules()))[0]
-    modules, saved = {name: module for name, module in named if MODULES.search(name)}, folder / "stock.pt"
-    if os.environ["TILEHONE_VLLM"] == "0":
-        torch.save(record(llm, modules), saved.with_suffix(".part"))
-        saved.with_suffix(".part").rename(saved)
+    modules, stock = {path: module for path, module in named if MODULES.search(path)}, folder / "stock.pt"
+    if name == "stock":
+        inputs, outputs = record(llm, modules)
+        save({"inputs": inputs, "outputs": outputs}, stock)
         return
 
     import tilehone
 
-    while not saved.exists():
+    while not stock.exists():
         time.sleep(0.2)
     before = sum(tilehone.stats().values())
-    errors = compare(llm, modules, *torch.load(saved))
-    findings = {"errors": errors, "calls": sum(tilehone.stats().values()) - before}
-    blocks = [block for block in modules.values() if any(isinstance(part, MoERunner) for part in block.modules())]
-    findings["replays"] = [replay(llm, blocks[-1], tokens) for tokens in (1, 8, 64, 200)]
-    (folder / "findings.json").write_text(json.dumps(findings))
+    outputs = rerun(llm, modules, torch.load(stock)["inputs"])
+    findings = {"outputs": outputs, "calls": sum(tilehone.stats().values()) - before}
+    if name == "tilehone":
+        blocks = [block for block in modules.values() if any(isinstance(part, MoERunner) for part in block.modules())]
+        findings["replays"] = [replay(llm, blocks[-1], tokens) for tokens in (1, 8, 64, 200)]
+    save(findings, folder / f"{name}.pt")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])
     # An engine takes many seconds to shut down.
     os._exit(0)

@@ -1,19 +1,19 @@
-"""wake.py FOLDER: takes an engine with CUDA graphs through sleep and reloads, and writes FOLDER/findings.json.
+"""wake.py FOLDER NAME: takes an engine with CUDA graphs through sleep and reloads, and saves FOLDER/NAME.pt.
 
 FOLDER holds two checkpoints of one shape, `old` and `new`. The findings are its log-probabilities at each stage.
 """
 
-import json
 import os
 import sys
 from pathlib import Path
 
+import torch
 from lifelike import greedy, prompts, start
 
 import tilehone
 
 
-def main(folder):
+def main(folder, engine):
     graphs = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
     sizes = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 64}
     llm = start(str(folder / "old"), load_format="auto", enable_sleep_mode=True, compilation_config=graphs, **sizes)
@@ -38,10 +38,10 @@ def main(folder):
         reload(name)
         llm.wake_up(["kv_cache"])
         score(f"{name}, after deep sleep")
-    (folder / "findings.json").write_text(json.dumps(findings | {"calls": sum(tilehone.stats().values())}))
+    torch.save(findings | {"calls": sum(tilehone.stats().values())}, folder / f"{engine}.pt")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])
     # An engine takes many seconds to shut down.
     os._exit(0)
