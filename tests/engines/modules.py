@@ -1,7 +1,7 @@
 """modules.py MODEL NAME: runs each module of a real engine, and saves the outputs in MODEL/NAME.pt.
 
-Engines run side by side. The one named `stock` also saves each module's inputs. The others are fed those, so that errors
-cannot build up from layer to layer.
+Engines run side by side. The one named `stock` also saves each module's inputs. The others are fed those, so that
+errors cannot build up from layer to layer.
 """
 
 import os
