@@ -28,6 +28,7 @@ __all__ = [
     "pack_linear",
     "quantize",
     "reload",
+    "repack",
     "reset_stats",
     "shuffle_scale",
     "shuffle_weight",

@@ -1,28 +1,17 @@
 """AITER's `fused_moe`, on top of `pack_experts` and `moe`."""
 
 import enum
-import warnings
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _moe
-from ._memo import TensorMemo
-from ._shuffle import shuffled_rows, unshuffle_scale, unshuffle_weight
-from ._tensors import (
-    E8M0,
-    FP8,
-    HALVES,
-    MX_GROUP,
-    blocks,
-    check,
-    needs_dispatcher,
-    ordinal_of,
-    refusal,
-    refuse_capture,
-    wrong_dtype,
-)
+from ._aiter_experts import Description, weight_format
+from ._repack import packed_copy
+from ._shuffle import marked_rows
+from ._tensors import FP8, HALVES, check, check_shape, needs_dispatcher, ordinal_of, refusal, wrong_dtype
 
 
 class ActivationType(enum.IntEnum):
@@ -52,7 +41,6 @@ _ACTIVATIONS = {0: "silu", 1: "gelu", 2: "swiglu"}
 _IS_MX = {3: True, 4: False, 5: False}
 # Below this many tokens AITER leaves the activations of some MXFP4 layers unquantised.
 _BF16_BOUND = 256
-_packed: TensorMemo[_moe.PackedExperts] = TensorMemo()
 
 
 def fused_moe(
@@ -88,22 +76,36 @@ def fused_moe(
     shared_w2_scale: Tensor | None = None,
     shared_expert_id: int = -1,
     stage2_scatter: Any = None,
+    output: Tensor | None = None,
+    quant_type_a: QuantType | None = None,
+    quant_dtype_a: torch.dtype | None = None,
+    quant_dtype_a2: torch.dtype | None = None,
     *,
+    clamp_shared: bool = True,
+    herd_topk: int = 0,
+    herd_routed_scaling_factor: float | None = None,
+    deterministic: bool = False,
+    w1_global_scale: Tensor | None = None,
+    w2_global_scale: Tensor | None = None,
     activations: _moe.Activations | None = None,
 ) -> Tensor:
     """AITER's fused MoE, for `QuantType.per_1x128` (FP8) and `QuantType.per_1x32` (MXFP4 and MXFP8).
 
-    A weight that is marked `is_shuffled` is in AITER's order, and so are its MX scales. Any other is in the order that
-    `pack_experts` takes, with scales `[E, rows, groups]`. The first call on a set of weights packs a second copy,
-    which lives as long as they do; make that call before capturing a graph.
+    A weight that comes from `shuffle_weight` or is marked `is_shuffled` is in AITER's order, and so are its MX scales.
+    Any other is in the order that `pack_experts` takes, with scales `[E, rows, groups]`.
 
-    MXFP4 weights get the activation format that AITER would choose, unless `activations` names one as for `moe`.
-    `hidden_pad` and `intermediate_pad` declare zeros, which are multiplied like any other weight.
-    An argument that tilehone cannot honour raises `ValueError`.
+    The first call on a set of weights packs a second copy, which lives as long as they do; make that call before
+    capturing a graph. Each later call outside a capture reads back a sample of the weights, and packs them again if
+    they have changed. `repack` serves where that cannot see a change.
+
+    MX weights get the activation format that AITER would choose, unless `quant_dtype_a` names one by its type, or
+    `activations` does as for `moe`. `hidden_pad` and `intermediate_pad` declare zeros, which are multiplied like any
+    other weight. If `output` is given, the result is copied into it and it is returned. An argument that tilehone
+    cannot honour raises `ValueError`.
     """
     if a1_scale is not None or a2_scale is not None:
         raise refusal("a2_scale" if a1_scale is None else "a1_scale", "is given, but tilehone quantises tokens itself")
-    if block_size_M not in (None, -1) or splitk or moe_sorting_dispatch_policy:
+    if block_size_M not in (None, 0, -1) or splitk or moe_sorting_dispatch_policy:
         name = "splitk" if splitk else "moe_sorting_dispatch_policy" if moe_sorting_dispatch_policy else "block_size_M"
         raise refusal(name, "is given, but the tuned table chooses the kernels")
     if num_local_tokens is not None:
@@ -112,8 +114,18 @@ def fused_moe(
         raise refusal("linear_beta" if beta is None else "beta", "belongs to Situv2, which tilehone does not run")
     if not (shared_w1 is shared_w2 is shared_w1_scale is shared_w2_scale is None and shared_expert_id == -1):
         raise refusal("shared_w1", "a separate shared expert is not supported; make it the last expert of w1 and w2")
+    if not clamp_shared:
+        raise refusal("clamp_shared", "is False, but tilehone applies swiglu_limit to every expert alike")
     if stage2_scatter is not None:
         raise refusal("stage2_scatter", "is not supported")
+    if herd_topk or herd_routed_scaling_factor not in (None, 1):
+        name = "herd_topk" if herd_topk else "herd_routed_scaling_factor"
+        raise refusal(name, "is given, but tilehone does not route; pass the final topk_ids and topk_weight")
+    if deterministic:
+        raise refusal("deterministic", "is set, but a token's last bits can change with the size of its batch")
+    if w1_global_scale is not None or w2_global_scale is not None:
+        name = "w2_global_scale" if w1_global_scale is None else "w1_global_scale"
+        raise refusal(name, "is given, but tilehone runs no NVFP4 weights")
     if hidden_pad < 0 or intermediate_pad < 0:
         raise refusal("hidden_pad" if hidden_pad < 0 else "intermediate_pad", "is negative")
     if gate_mode not in ("separated", "interleave"):
@@ -124,10 +136,32 @@ def fused_moe(
     if is_mx is None:
         problem = "tilehone runs only per_1x128 and per_1x32, and no unquantised experts"
         raise refusal("quant_type", f"is {quant_type!r}, but {problem}")
+    if quant_type_a is not None and _IS_MX.get(_number(quant_type_a)) != is_mx:
+        raise refusal("quant_type_a", f"is {quant_type_a!r}, but tokens are scaled in the groups of {quant_type!r}")
     if w1_scale is None or w2_scale is None:
         raise refusal("w1_scale" if w1_scale is None else "w2_scale", "is missing")
     if dtype is not None and dtype != hidden_states.dtype:
         raise refusal("dtype", f"is {dtype}, but must be that of hidden_states, {hidden_states.dtype}")
+    if output is not None:
+        _check_output(output, hidden_states)
+
+    interleaved = gate_mode == "interleave"
+    chosen: str | None = activations
+    if quant_dtype_a is not None or quant_dtype_a2 is not None:
+        weights = weight_format(w1, w1_scale, is_mx)
+        if quant_dtype_a is not None:
+            chosen = _activations_of("quant_dtype_a", quant_dtype_a, weights, hidden_states)
+            if activations not in (None, chosen):
+                raise refusal("quant_dtype_a", f"means {chosen}, but activations is {activations}")
+        chosen = chosen or _default_activations(weights, math.prod(hidden_states.shape[:-1]), function, interleaved)
+        if (
+            quant_dtype_a2 is not None
+            and _activations_of("quant_dtype_a2", quant_dtype_a2, weights, hidden_states) != chosen
+        ):
+            raise refusal(
+                "quant_dtype_a2", f"is {quant_dtype_a2}, but must match the tokens' format, which is {chosen}"
+            )
+
     watched = needs_dispatcher(hidden_states, topk_weight, w1, w2, w1_scale, w2_scale, bias1, bias2)
     out: Tensor = (_operator if watched else _fused_moe)(
         hidden_states,
@@ -141,15 +175,15 @@ def fused_moe(
         topk_ids,
         expert_mask,
         is_mx,
-        shuffled_rows(w1),
-        shuffled_rows(w2),
-        gate_mode == "interleave",
-        activations,
+        marked_rows(w1),
+        marked_rows(w2),
+        interleaved,
+        chosen,
         function,
         swiglu_limit,
         doweight_stage1,
     )
-    return out
+    return out if output is None else output.copy_(out)
 
 
 def _number(member: Any) -> int:
@@ -170,8 +204,8 @@ def _fused_moe(
     topk_ids: Tensor,
     expert_mask: Tensor | None,
     is_mx: bool,
-    w1_tile_rows: int,
-    w2_tile_rows: int,
+    w1_mark: int,
+    w2_mark: int,
     interleaved: bool,
     activations: str | None,
     activation: str,
@@ -180,27 +214,11 @@ def _fused_moe(
 ) -> Tensor:
     ordinal = ordinal_of("w1", w1)
     check("hidden_states", x, ordinal, HALVES)
-
-    def pack(old: _moe.PackedExperts | None) -> _moe.PackedExperts:
-        refuse_capture("fused_moe", ordinal, "call it once on these weights before the capture")
-        if interleaved and not w1_tile_rows:
-            raise refusal("gate_mode", "is interleave, but w1 is not marked is_shuffled")
-        weights = _weight_format(w1, w1_scale, is_mx)
-        _moe.expert_sizes(w1, w2, weights)
-        first, first_scale = _checkpoint_order("w1", w1, w1_scale, weights, w1_tile_rows, interleaved)
-        second, second_scale = _checkpoint_order("w2", w2, w2_scale, weights, w2_tile_rows, False)
-        packed = _moe.pack_into(old, first, second, first_scale, second_scale, weights, bias1, bias2)
-        warnings.warn(
-            f"fused_moe keeps a repacked copy of each layer's experts, {packed.nbytes / 1e6:.1f} MB for this one; "
-            "to keep only one copy, use pack_experts and moe and free the originals",
-            stacklevel=1,
-        )
-        return packed
-
+    description = Description(is_mx, w1_mark, w2_mark, interleaved, bias1 is not None, bias2 is not None)
     tensors = [tensor for tensor in (w1, w2, w1_scale, w2_scale, bias1, bias2) if tensor is not None]
-    packed = _packed.get(tensors, (is_mx, w1_tile_rows, w2_tile_rows, interleaved, bias1 is None), pack)
-    if activations is None and packed.weights == "mxfp4":
-        activations = _aiter_activations(x.numel() // packed.model_dim, activation, interleaved)
+    packed = packed_copy(tensors, description, description.pack)
+    if activations is None:
+        activations = _default_activations(packed.weights, x.numel() // packed.model_dim, activation, interleaved)
     return _moe.run(
         x,
         packed.data,
@@ -217,46 +235,33 @@ def _fused_moe(
     )
 
 
-def _weight_format(w1: Tensor, w1_scale: Tensor, is_mx: bool) -> _moe.Weights:
-    if not is_mx:
-        if w1.dtype != FP8:
-            raise wrong_dtype("w1", w1.dtype, (FP8,))
-        return "fp8"
-    if w1_scale.dtype not in E8M0:
-        raise refusal("w1_scale", f"is {w1_scale.dtype}, but per_1x32 needs E8M0; tilehone runs no INT4 weights")
-    if w1.dtype not in (FP8, torch.float4_e2m1fn_x2, torch.uint8):
-        raise wrong_dtype("w1", w1.dtype, (FP8, torch.float4_e2m1fn_x2, torch.uint8))
-    return "mxfp8" if w1.dtype == FP8 else "mxfp4"
-
-
-def _checkpoint_order(
-    name: str, w: Tensor, scales: Tensor, weights: str, tile_rows: int, interleaved: bool
-) -> tuple[Tensor, Tensor]:
-    codes = unshuffle_weight(name, w, tile_rows, interleaved) if tile_rows else w
-    if weights == "fp8":
-        # AITER reads these as flat memory, and its callers pass them as [E, blocks] too.
-        return codes, torch.unflatten(scales, 1, (-1, blocks(w.shape[2]))) if _is_flat(scales, w) else scales
-    check(f"{name}_scale", scales, ordinal_of(name, w), E8M0)
-    if tile_rows:
-        groups = blocks(w.shape[2] * (2 if weights == "mxfp4" else 1), MX_GROUP)
-        return codes, unshuffle_scale(f"{name}_scale", scales, (w.shape[0], w.shape[1], groups), interleaved)
-    if scales.dim() != 3:
-        raise refusal(
-            f"{name}_scale",
-            f"has the shape of shuffled scales, but {name} is not marked is_shuffled (views and copies lose the mark); "
-            "set the mark, or pass unshuffled scales as [E, rows, groups]",
-        )
-    return codes, scales
-
-
-def _is_flat(scales: Tensor, w: Tensor) -> bool:
-    return scales.shape == (w.shape[0], blocks(w.shape[1]) * blocks(w.shape[2]))
-
-
-def _aiter_activations(tokens: int, activation: str, interleaved: bool) -> str:
+def _default_activations(weights: str, tokens: int, activation: str, interleaved: bool) -> str:
+    """The format that AITER quantises tokens to when the call names none."""
+    if weights != "mxfp4":
+        return weights
     if (activation == "swiglu" or interleaved) and tokens < _BF16_BOUND:
         return "bf16"
     return "mxfp8" if interleaved else "mxfp4"
+
+
+def _activations_of(name: str, dtype: torch.dtype, weights: str, x: Tensor) -> str:
+    """The format that `quant_dtype_a` or `quant_dtype_a2` asks for."""
+    formats = {FP8: "fp8"} if weights == "fp8" else {FP8: "mxfp8", x.dtype: "bf16"}
+    if weights == "mxfp4":
+        formats[torch.float4_e2m1fn_x2] = "mxfp4"
+    if dtype not in formats:
+        raise wrong_dtype(name, dtype, formats)
+    return formats[dtype]
+
+
+def _check_output(output: Tensor, x: Tensor) -> None:
+    if not isinstance(output, Tensor):
+        raise TypeError(f"operand `output`: is {type(output).__name__}, but must be a torch tensor")
+    if output.device != x.device:
+        raise refusal("output", f"is on {output.device}, but hidden_states is on {x.device}")
+    if output.dtype != x.dtype:
+        raise wrong_dtype("output", output.dtype, (x.dtype,))
+    check_shape("output", output, *x.shape)
 
 
 _operator = torch.library.custom_op("tilehone::fused_moe", _fused_moe, mutates_args=())

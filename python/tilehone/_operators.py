@@ -4,6 +4,7 @@ from ._fused_moe import ActivationType, QuantType, fused_moe
 from ._gemm import PackedLinear, gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle, linear, pack_linear
 from ._moe import PackedExperts, moe, pack_experts
 from ._quantize import quantize
+from ._repack import repack
 from ._shuffle import shuffle_scale, shuffle_weight
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "pack_experts",
     "pack_linear",
     "quantize",
+    "repack",
     "shuffle_scale",
     "shuffle_weight",
 ]

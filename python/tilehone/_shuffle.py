@@ -1,11 +1,21 @@
-"""AITER's orders of weights and E8M0 scales, and their inverses."""
+"""AITER's orders of weights and E8M0 scales, their inverses, and how a tensor's order is known.
+
+AITER's mark, the attribute `is_shuffled`, is lost by every view and by `nn.Parameter`. So a shuffle also leaves a
+record on its result's storage, which all of those share. Only a copy has neither.
+"""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from ._tensors import E8M0, blocks, refusal, wrong_dtype, wrong_shape
+from ._memo import sample_bytes, storage_bytes
+from ._tensors import E8M0, blocks, is_capturing, needs_dispatcher, refusal, wrong_dtype, wrong_shape
 
 TILE_ROWS = 16
+UNMARKED = -1
+_RECORD_ATTRIBUTE = "_tilehone_shuffle"
 _TILE_BYTES = 16
 _SCALE_ROWS, _SCALE_COLUMNS, _SCALE_PADDED_ROWS = 32, 8, 256
 
@@ -20,8 +30,9 @@ def shuffle_weight(
 ) -> Tensor:
     """Reorders the bytes of each `[N, K]` matrix as AITER does, and marks the result `is_shuffled`.
 
-    Views and copies lose the mark. With `is_guinterleave` and `gate_up`, gate and up rows alternate in runs of 16
-    (`gate_mode="interleave"`). `pad_k_to` first pads the last axis with zeros to a multiple.
+    tilehone still knows a view of the result, or an `nn.Parameter` around it, but a copy must be marked again. With
+    `is_guinterleave` and `gate_up`, gate and up rows alternate in runs of 16 (`gate_mode="interleave"`). `pad_k_to`
+    first pads the last axis with zeros to a multiple.
     """
     if use_int4:
         raise refusal("use_int4", "is set, but tilehone runs no INT4 weights")
@@ -31,8 +42,7 @@ def shuffle_weight(
         raise refusal("layout", f"is {layout}, but must be two positive sizes, the first 16 with is_guinterleave")
     if x.dim() < 2:
         raise wrong_shape("x", x, "...", "N", "K")
-    if shuffled_rows(x):
-        raise refusal("x", "is already shuffled")
+    refuse_shuffled("x", x, "a weight that is already shuffled must not be shuffled again")
     x = x.resolve_neg()
     data = x.view(torch.uint8) if x.itemsize == 1 else x
     if pad_k_to:
@@ -47,7 +57,7 @@ def shuffle_weight(
     tiles = data.reshape(-1, rows, data.shape[-1] // _TILE_BYTES, _TILE_BYTES).transpose(1, 2)
     shuffled = tiles.clone(memory_format=torch.contiguous_format).view(data.shape).view(x.dtype)
     shuffled.is_shuffled, shuffled.shuffled_rows = True, rows  # type: ignore[attr-defined]
-    return shuffled
+    return _recorded(shuffled, rows, gate_up)
 
 
 def shuffle_scale(scales: Tensor, *, gate_up: bool = False) -> Tensor:
@@ -68,16 +78,50 @@ def shuffle_scale(scales: Tensor, *, gate_up: bool = False) -> Tensor:
     data = (_interleave(data) if gate_up else data).flatten(0, -2)
     data = torch.nn.functional.pad(data, (0, -data.shape[1] % _SCALE_COLUMNS, 0, -len(data) % _SCALE_PADDED_ROWS))
     tiles = data.reshape(-1, 2, 16, data.shape[1] // _SCALE_COLUMNS, 2, 4).permute(0, 3, 5, 2, 4, 1)
-    return tiles.reshape(data.shape).view(scales.dtype)
+    return _recorded(tiles.reshape(data.shape).view(scales.dtype), _SCALE_ROWS, gate_up)
 
 
-def shuffled_rows(w: Tensor) -> int:
-    """The rows in a tile of a weight that is marked as shuffled, and 0 for any other."""
-    return getattr(w, "shuffled_rows", TILE_ROWS) if getattr(w, "is_shuffled", False) else 0
+@dataclass
+class ShuffleRecord:
+    """How a storage was shuffled, with a sample of the result to tell whether it has since been overwritten."""
+
+    tile_rows: int
+    gate_up: bool
+    sample: Tensor | None
+
+    def is_intact(self, tensor: Tensor) -> bool:
+        """Whether the storage of `tensor` still holds the shuffle's result. This waits for the GPU if it may."""
+        if self.sample is not None and not is_capturing(tensor.get_device()):
+            now = sample_bytes([storage_bytes(tensor.untyped_storage())])
+            self.sample = self.sample if torch.equal(now, self.sample) else None
+        return self.sample is not None
 
 
-def refuse_shuffled(name: str, w: Tensor, advice: str) -> None:
-    if getattr(w, "is_shuffled", False):
+def _recorded(shuffled: Tensor, tile_rows: int, gate_up: bool) -> Tensor:
+    if not needs_dispatcher(shuffled):
+        record = ShuffleRecord(tile_rows, gate_up, sample_bytes([shuffled]))
+        setattr(shuffled.untyped_storage(), _RECORD_ATTRIBUTE, record)
+    return shuffled
+
+
+def shuffle_record(tensor: Tensor) -> ShuffleRecord | None:
+    """The record on a tensor's storage. A compiler cannot trace this, so operators look again when they run."""
+    if is_compiling() or not isinstance(tensor, Tensor):
+        return None
+    return getattr(tensor.untyped_storage(), _RECORD_ATTRIBUTE, None)
+
+
+def marked_rows(w: Tensor) -> int:
+    """The rows in a tile if `is_shuffled` is true, 0 if it is false, and `UNMARKED` if the weight has no such mark."""
+    mark = getattr(w, "is_shuffled", None)
+    if mark is None:
+        return UNMARKED
+    return getattr(w, "shuffled_rows", TILE_ROWS) if mark else 0
+
+
+def refuse_shuffled(name: str, tensor: Tensor, advice: str) -> None:
+    record = shuffle_record(tensor)
+    if getattr(tensor, "is_shuffled", False) or (record is not None and record.is_intact(tensor)):
         raise refusal(name, f"is shuffled; {advice}")
 
 
@@ -85,8 +129,12 @@ def check_gemm_layout(w: Tensor, preshuffled: bool) -> None:
     """Refuses a weight that is known to be in another layout than the GEMM reads."""
     if not preshuffled:
         refuse_shuffled("WQ", w, "call gemm_a8w8_blockscale_bpreshuffle")
-    elif shuffled_rows(w) not in (0, TILE_ROWS):
-        raise refusal("WQ", f"was shuffled in tiles of {shuffled_rows(w)} rows, but must have layout (16, 16)")
+        return
+    rows, record = marked_rows(w), shuffle_record(w)
+    if record is not None and record.tile_rows != TILE_ROWS and record.is_intact(w):
+        rows = record.tile_rows
+    if rows > 0 and rows != TILE_ROWS:
+        raise refusal("WQ", f"was shuffled in tiles of {rows} rows, but must have layout (16, 16)")
 
 
 def unshuffle_weight(name: str, w: Tensor, rows: int, gate_up: bool) -> Tensor:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import tilehone
+from aiter_calls import call
 from plain_torch import Experts, Linear, same_bits, tokens
 
 # tilehone has opened no device and compiled nothing when this capture starts.
@@ -62,21 +63,31 @@ def test_a_moe_planned_in_a_capture_serves_any_routing(device, settings, weights
     layer.check(out, *inputs)
 
 
-@pytest.mark.filterwarnings("ignore:fused_moe keeps", "ignore:The CUDA Graph is empty")
+@pytest.mark.filterwarnings("ignore:fused_moe", "ignore:The CUDA Graph is empty")
 def test_fused_moe_is_captured_once_its_weights_are_packed(device):
     layer = Experts(device)
-    x, gains, ids = layer.inputs(3)
-    options = {"quant_type": tilehone.QuantType.per_1x128, "w1_scale": layer.w1_scale, "w2_scale": layer.w2_scale}
-
-    def call():
-        return tilehone.fused_moe(x, layer.w1, layer.w2, gains, ids, **options)
-
+    inputs = layer.inputs(3)
     with pytest.raises(RuntimeError, match="call it once on these weights before the capture"):
-        captured(call)
-    want = call()
-    graph, out = captured(call)
+        captured(lambda: call(layer, inputs))
+    want = call(layer, inputs)
+    graph, out = captured(lambda: call(layer, inputs))
     graph.replay()
     assert same_bits(out, want)
+
+
+@pytest.mark.filterwarnings("ignore:fused_moe")
+@pytest.mark.parametrize("weights", ["fp8", "mxfp4"])
+def test_a_captured_fused_moe_follows_a_reload_after_repack_or_an_eager_call(device, weights):
+    layer, *others = (Experts(device, weights) for _ in range(3))
+    inputs = layer.inputs(3)
+    call(layer, inputs)
+    graph, out = captured(lambda: call(layer, inputs))
+    for new, notice in zip(others, (lambda: tilehone.repack(layer.w1), lambda: call(layer, inputs)), strict=True):
+        for tensor, values in zip(layer.tensors, new.tensors, strict=True):
+            tensor.data.copy_(values)
+        notice()
+        graph.replay()
+        assert same_bits(out, call(new, inputs))
 
 
 def test_threads_enqueue_on_their_own_current_streams(device):

@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import tilehone
 from plain_torch import Experts, Linear, same_bits, tokens
 
-pytestmark = pytest.mark.filterwarnings("ignore:fused_moe keeps")
+pytestmark = pytest.mark.filterwarnings("ignore:fused_moe")
 
 
 @pytest.fixture(scope="module")

@@ -1,31 +1,14 @@
-import gc
 import re
-import weakref
 
 import pytest
 import torch
 
 import tilehone
-from plain_torch import Experts, same_bits
-from tilehone import ActivationType, QuantType, _fused_moe
+from aiter_calls import call, shuffled
+from plain_torch import FP8, Experts, same_bits
+from tilehone import ActivationType, QuantType
 
-pytestmark = pytest.mark.filterwarnings("ignore:fused_moe keeps")
-
-
-def call(layer, inputs, tensors=None, **options):
-    (x, gains, ids), (w1, w2, w1_scale, w2_scale) = inputs, tensors or layer.tensors
-    quant_type = QuantType.per_1x128 if layer.weights == "fp8" else QuantType.per_1x32
-    options = {"quant_type": quant_type, "w1_scale": w1_scale, "w2_scale": w2_scale, **options}
-    return tilehone.fused_moe(x, w1, w2, gains, ids, **options)
-
-
-def shuffled(layer, interleave):
-    return (
-        tilehone.shuffle_weight(layer.w1, is_guinterleave=interleave, gate_up=interleave),
-        tilehone.shuffle_weight(layer.w2),
-        tilehone.shuffle_scale(layer.w1_scale, gate_up=interleave),
-        tilehone.shuffle_scale(layer.w2_scale),
-    )
+pytestmark = pytest.mark.filterwarnings("ignore:fused_moe")
 
 
 @pytest.mark.parametrize("weights", ["fp8", "mxfp4", "mxfp8"])
@@ -55,44 +38,6 @@ def test_mxfp4_activations_follow_aiters_rule(device, tokens, activation, gate_m
     assert same_bits(got, tilehone.moe(inputs[0], layer.packed, *inputs[1:], activations, activation))
 
 
-@pytest.fixture
-def packings(monkeypatch):
-    """A weak reference to each copy that fused_moe packs."""
-    made, pack_into = [], _fused_moe._moe.pack_into
-
-    def watched(*arguments):
-        packed = pack_into(*arguments)
-        made.append(weakref.ref(packed.data))
-        return packed
-
-    monkeypatch.setattr(_fused_moe._moe, "pack_into", watched)
-    return made
-
-
-def test_weights_are_repacked_once_and_the_copy_goes_with_them(device, packings):
-    layer = Experts(device)
-    inputs = layer.inputs(3)
-    packings.clear()
-    with pytest.warns(UserWarning, match=rf"repacked copy .* {layer.packed.nbytes / 1e6:.1f} MB"):
-        call(layer, inputs)
-    gc.collect()
-    call(layer, layer.inputs(4), [t.view(t.shape) for t in layer.tensors])
-    assert len(packings) == 1
-    assert packings[0]() is not None
-    del layer
-    gc.collect()
-    assert packings[0]() is None
-
-
-def test_weights_that_were_written_are_repacked_in_place(device, packings):
-    layer = Experts(device)
-    inputs = layer.inputs(3)
-    before = call(layer, inputs)
-    layer.w2_scale *= 2
-    assert same_bits(call(layer, inputs), before * 2)
-    assert packings[-1]() is packings[-2]()
-
-
 def test_weights_made_in_inference_mode_work(device):
     with torch.inference_mode():
         layer = Experts(device)
@@ -120,6 +65,15 @@ def test_what_cannot_be_honoured_is_refused_by_name(device):
         "activation": ActivationType.Situv2,
         "quant_type": QuantType.No,
         "w2_scale": None,
+        "quant_type_a": QuantType.per_Token,
+        "quant_dtype_a": torch.bfloat16,
+        "quant_dtype_a2": torch.float4_e2m1fn_x2,
+        "clamp_shared": False,
+        "herd_topk": 1,
+        "herd_routed_scaling_factor": 2.5,
+        "deterministic": True,
+        "w1_global_scale": some,
+        "w2_global_scale": some,
     }
     for name, value in refused.items():
         with pytest.raises(ValueError, match=f"`{name}`"):
@@ -130,3 +84,66 @@ def test_what_cannot_be_honoured_is_refused_by_name(device):
         call(mx, inputs, w1_scale=mx.w1_scale.bfloat16())
     with pytest.raises(ValueError, match=re.escape("w1 is not marked is_shuffled")):
         call(mx, inputs, [t.clone() for t in shuffled(mx, False)])
+
+
+@pytest.mark.parametrize("block_size_M", [None, 0, -1])
+def test_arguments_that_leave_the_choice_to_the_library_change_nothing(device, block_size_M):
+    layer = Experts(device)
+    inputs = layer.inputs(3)
+    later = {"quant_type_a": QuantType.per_128x128, "quant_dtype_a": FP8, "quant_dtype_a2": FP8, "clamp_shared": True}
+    later |= {"herd_topk": 0, "herd_routed_scaling_factor": 1.0, "deterministic": False, "w1_global_scale": None}
+    assert same_bits(call(layer, inputs, block_size_M=block_size_M, **later), call(layer, inputs))
+
+
+@pytest.mark.parametrize(
+    ("weights", "dtype", "activations"),
+    [
+        ("mxfp4", FP8, "mxfp8"),
+        ("mxfp4", torch.float4_e2m1fn_x2, "mxfp4"),
+        ("mxfp4", torch.bfloat16, "bf16"),
+        ("mxfp8", FP8, "mxfp8"),
+        ("mxfp8", torch.bfloat16, "bf16"),
+    ],
+)
+def test_quant_dtype_a_chooses_the_activations(device, weights, dtype, activations):
+    layer = Experts(device, weights)
+    inputs = layer.inputs(5)
+    want = tilehone.moe(inputs[0], layer.packed, *inputs[1:], activations, "swiglu")
+    options = {"activation": ActivationType.Swiglu, "quant_type_a": QuantType.per_1x32, "quant_dtype_a": dtype}
+    assert same_bits(call(layer, inputs, **options), want)
+    assert same_bits(call(layer, inputs, **options, quant_dtype_a2=dtype), want)
+
+
+def test_activation_formats_that_disagree_are_refused(device):
+    layer = Experts(device, "mxfp4")
+    inputs = layer.inputs(3)
+    assert same_bits(call(layer, inputs, quant_dtype_a2=torch.float4_e2m1fn_x2), call(layer, inputs))
+    for name, options in [
+        ("quant_dtype_a2", {"quant_dtype_a2": FP8}),
+        ("quant_dtype_a2", {"quant_dtype_a": FP8, "quant_dtype_a2": torch.bfloat16}),
+        ("quant_dtype_a", {"quant_dtype_a": FP8, "activations": "bf16"}),
+        ("quant_dtype_a", {"quant_dtype_a": torch.float16}),
+    ]:
+        with pytest.raises(ValueError, match=f"`{name}`"):
+            call(layer, inputs, **options)
+
+
+def test_output_is_written_and_returned(device):
+    layer = Experts(device)
+    x, *_ = inputs = layer.inputs(3)
+    want = call(layer, inputs)
+    for wrong in (x.float(), x[:2], x[None], x.to("meta")):
+        with pytest.raises(ValueError, match="`output`"):
+            call(layer, inputs, output=wrong)
+    for output in (torch.empty_like(x), x.new_empty(256, 3).t(), x):
+        assert call(layer, inputs, output=output) is output
+        assert same_bits(output, want)
+
+
+def test_the_later_arguments_compile_to_one_graph(device):
+    layer = Experts(device, "mxfp4")
+    inputs, output = layer.inputs(3), torch.empty(3, 256, dtype=torch.bfloat16, device=device)
+    torch.compiler.reset()
+    compiled = torch.compile(call, backend="aot_eager", fullgraph=True)
+    assert compiled(layer, inputs, output=output, quant_dtype_a=FP8, quant_dtype_a2=FP8) is output
+    assert same_bits(output, call(layer, inputs, activations="mxfp8"))

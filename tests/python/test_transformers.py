@@ -9,7 +9,7 @@ import re
 import pytest
 import torch
 
-pytest.importorskip("transformers", minversion="5.27")
+pytest.importorskip("transformers", minversion="5.16.1")
 
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config, Mxfp4Config

@@ -1,0 +1,126 @@
+"""Works out the format and the layout of experts as `fused_moe` is given them, and packs them."""
+
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _moe
+from ._shuffle import UNMARKED, shuffle_record, unshuffle_scale, unshuffle_weight
+from ._tensors import E8M0, FP8, MX_GROUP, blocks, check, ordinal_of, refusal, wrong_dtype
+
+
+class Description(NamedTuple):
+    """What a call says about its experts, beyond the tensors' types and shapes."""
+
+    is_mx: bool
+    w1_mark: int
+    """The result of `marked_rows`, as is `w2_mark`."""
+    w2_mark: int
+    interleaved: bool
+    has_bias1: bool
+    has_bias2: bool
+
+    def pack(self, old: _moe.PackedExperts | None, tensors: Sequence[Tensor]) -> _moe.PackedExperts:
+        """`tensors` holds `w1`, `w2`, their scales, and then whichever biases there are."""
+        w1, w2, w1_scale, w2_scale, *biases = tensors
+        bias1, bias2 = biases[0] if self.has_bias1 else None, biases[-1] if self.has_bias2 else None
+        weights = weight_format(w1, w1_scale, self.is_mx)
+        _moe.expert_sizes(w1, w2, weights)
+        first, first_scale = _in_checkpoint_order("w1", w1, w1_scale, weights, self.w1_mark, self.interleaved)
+        second, second_scale = _in_checkpoint_order("w2", w2, w2_scale, weights, self.w2_mark, False)
+        packed = _moe.pack_into(old, first, second, first_scale, second_scale, weights, bias1, bias2)
+        if old is None:
+            _warn(
+                f"keeps a repacked copy of each layer's experts, {packed.nbytes / 1e6:.1f} MB for this one; "
+                "to keep only one copy, use pack_experts and moe and free the originals"
+            )
+        return packed
+
+
+def weight_format(w1: Tensor, w1_scale: Tensor, is_mx: bool) -> _moe.Weights:
+    if not is_mx:
+        if w1.dtype != FP8:
+            raise wrong_dtype("w1", w1.dtype, (FP8,))
+        return "fp8"
+    if w1_scale.dtype not in E8M0:
+        raise refusal("w1_scale", f"is {w1_scale.dtype}, but per_1x32 needs E8M0; tilehone runs no INT4 weights")
+    if w1.dtype not in (FP8, torch.float4_e2m1fn_x2, torch.uint8):
+        raise wrong_dtype("w1", w1.dtype, (FP8, torch.float4_e2m1fn_x2, torch.uint8))
+    return "mxfp8" if w1.dtype == FP8 else "mxfp4"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"fused_moe {message}", stacklevel=1)
+
+
+def _in_checkpoint_order(
+    name: str, w: Tensor, scales: Tensor, weights: str, mark: int, interleaved: bool
+) -> tuple[Tensor, Tensor]:
+    tile_rows = _tile_rows(w, mark)
+    if interleaved and not tile_rows:
+        raise refusal("gate_mode", "is interleave, but w1 is not marked is_shuffled")
+    _check_interleaving(name, w, interleaved)
+    codes = unshuffle_weight(name, w, tile_rows, interleaved) if tile_rows else w
+    if weights != "fp8":
+        scales = _mx_scales(name, w, scales, weights, tile_rows > 0, interleaved)
+    elif scales.shape == (w.shape[0], blocks(w.shape[1]) * blocks(w.shape[2])):
+        # AITER reads block scales as flat memory, so its callers also pass them as [E, blocks].
+        scales = torch.unflatten(scales, 1, (-1, blocks(w.shape[2])))
+    if mark == UNMARKED and not _is_known_shuffled(w):
+        layout = "the shuffled layout that it had before it was written" if tile_rows else "the unshuffled layout"
+        _warn(
+            f"reads {name} in {layout}, since it has no is_shuffled mark. Copies of a shuffled weight lose the mark, "
+            f"and the wrong layout gives wrong numbers: set {name}.is_shuffled to True or False"
+        )
+    return codes, scales
+
+
+def _is_known_shuffled(tensor: Tensor) -> bool:
+    record = shuffle_record(tensor)
+    return record is not None and record.is_intact(tensor)
+
+
+def _tile_rows(w: Tensor, mark: int) -> int:
+    """The rows in a tile of a shuffled weight, or 0. The record outranks the mark until the weight is overwritten."""
+    record = shuffle_record(w)
+    if record is not None and (mark == UNMARKED or record.is_intact(w)):
+        return record.tile_rows
+    return max(mark, 0)
+
+
+def _check_interleaving(name: str, tensor: Tensor, interleaved: bool) -> None:
+    record = shuffle_record(tensor)
+    if record is None or record.gate_up == interleaved or not record.is_intact(tensor):
+        return
+    if record.gate_up:
+        raise refusal(
+            name, 'was shuffled with gate_up=True, which is the layout of w1 under gate_mode="interleave" alone'
+        )
+    # This is right if the caller interleaved the rows before shuffling them, so it cannot be refused.
+    _warn(f"reads {name} in the interleaved layout that gate_mode names, but it was shuffled without gate_up=True")
+
+
+def _mx_scales(name: str, w: Tensor, scales: Tensor, weights: str, shuffled: bool, interleaved: bool) -> Tensor:
+    """The E8M0 scales of the weight `name` as `[E, rows, groups]`."""
+    scales_name = f"{name}_scale"
+    check(scales_name, scales, ordinal_of(name, w), E8M0)
+    if not shuffled:
+        if scales.dim() != 3 or _is_known_shuffled(scales):
+            raise refusal(
+                scales_name,
+                f"is in the shuffled layout, but {name} is not marked is_shuffled (copies lose the mark); "
+                "set the mark, or pass unshuffled scales as [E, rows, groups]",
+            )
+        return scales
+    _check_interleaving(scales_name, scales, interleaved)
+    shape = (w.shape[0], w.shape[1], blocks(w.shape[2] * (2 if weights == "mxfp4" else 1), MX_GROUP))
+    unshuffled = unshuffle_scale(scales_name, scales.resolve_neg(), shape, interleaved)
+    if scales.shape == shape and shuffle_record(scales) is None:
+        _warn(
+            f"reads {scales_name} in the shuffled layout, like {name}, but it has the shape of unshuffled scales: "
+            "pass it through shuffle_scale or, if that has been done, pass it as one matrix"
+        )
+    return unshuffled
