@@ -58,6 +58,11 @@ def private_cluster() -> Iterator[Json]:
 
 def run_on_node(program: Sequence[str], device: str, env: dict[str, str], batch: Json | None) -> Iterator[Json]:
     """The Ray task: yields a batch's outcomes as they come, or with no batch, what this node's device is."""
+    if device == "cuda":
+        import ray
+
+        # Ray can be told not to hide the other GPUs from a task.
+        env = env | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
     if program[1:2] == ["-m"]:
         program = [sys.executable, *program[1:]]
     elif not os.path.exists(program[0]):

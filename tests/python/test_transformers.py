@@ -327,3 +327,36 @@ def test_smollm2_whose_widths_are_not_whole_blocks_writes_sensible_text():
     reply = model.generate(**prompt, max_new_tokens=8, do_sample=False)[0, prompt.input_ids.shape[1] :]
     assert tokenizer.decode(reply).startswith("The capital of France is Paris")
     assert sum(tilehone.stats().values()) == len(reply) * 30 * 7
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "left"),
+    [
+        ("mamba", {"state_size": 8}, {"dt_proj", "x_proj", "out_proj"}),
+        ("jamba", GROUPED | {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1}, {"dt_proj"}),
+    ],
+)
+def test_a_layer_whose_weight_the_models_code_reads_is_left(kind, sizes, left):
+    config = AutoConfig.for_model(kind, **SMALL | sizes | {"use_mamba_kernels": False})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    with torch.no_grad():
+        want = model(TOKENS).logits.float()
+        report = convert(model)
+        before = sum(tilehone.stats().values())
+        got = model(TOKENS).logits.float()
+    assert sum(tilehone.stats().values()) - before == len(report.taken) > 0
+    assert {name.split(".")[-1] for name, why in report.left.items() if "reads its weight directly" in why} == left
+    assert (got - want).norm() / want.norm() < 2**0.5 * WITH_8_BITS["logits"]
+
+
+def test_a_state_dict_never_passes_over_packed_weights():
+    model = new_model("qwen3_moe")
+    state = model.state_dict()
+    convert(model)
+    for part in (model, model.model.layers[0].mlp):
+        with pytest.raises(RuntimeError, match="is packed, and cannot be saved"):
+            part.state_dict()
+    with pytest.raises(RuntimeError, match=r"layers\.0\.self_attn\.q_proj\.weight is packed, and cannot be replaced"):
+        model.load_state_dict(state, strict=False)
+    model.load_state_dict({"model.norm.weight": torch.zeros(256)}, strict=False)
+    assert not model.model.norm.weight.any()

@@ -1,6 +1,8 @@
 """`tilehone tune --ray`, on real Ray clusters that keep to loopback."""
 
 import csv
+import itertools
+import json
 import os
 import subprocess
 import sys
@@ -115,3 +117,29 @@ def test_a_python_without_ray_says_how_to_get_it(tmp_path, env):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
     bare = env | {"TILEHONE_PYTHON": str(tmp_path / "bare" / "bin" / "python"), "PYTHONPATH": ""}
     assert "pip install ray" in finish(start(tmp_path, bare, "local", [(1, 256)]), status=2)
+
+
+# Stands in for `tilehone node`: each task names the GPUs that it sees, and lasts until both have started.
+NODE = """
+import json, os, pathlib, sys, time
+seen = os.environ.get("CUDA_VISIBLE_DEVICES")
+print(json.dumps({"Ready": seen}), flush=True)
+if sys.stdin.readline():
+    folder = pathlib.Path(__file__).with_name("started")
+    (folder / str(os.getpid())).touch()
+    while len(list(folder.iterdir())) < 2:
+        time.sleep(0.05)
+    print(json.dumps({"Done": seen}), flush=True)
+"""
+
+
+def test_each_task_sees_only_its_gpu_though_ray_is_told_not_to_hide_the_others(tmp_path, env):
+    (tmp_path / "started").mkdir()
+    (tmp_path / "node.py").write_text(NODE)
+    env |= {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "3,5"}
+    broker = (ROOT / "python/tilehone/_ray.py").read_text()
+    command = [sys.executable, "-c", broker, "local", "cuda", "2", sys.executable, tmp_path / "node.py"]
+    with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        print(json.dumps([{"jobs": [0]}, {"jobs": [1]}]), file=process.stdin, flush=True)
+        events = (json.loads(line) for line in process.stdout if line.startswith('{"Done'))
+        assert sorted(event["Done"] for event in itertools.islice(events, 2)) == ["3", "5"]

@@ -14,6 +14,7 @@ import tilehone
 from .._moe import Weights
 from . import _gate, _weights
 from ._modules import Experts, Linear
+from ._readers import reader_of_weight
 from ._report import Report
 from ._weights import WIDE, Matrices
 
@@ -136,6 +137,8 @@ class _Conversion:
                 return f"{type(module).__name__} is not a plain linear layer"
             if module.weight.dtype == torch.float32:
                 return "the model keeps it in 32 bits"
+            if reader := reader_of_weight(self.model, name):
+                return f"{reader} reads its weight directly"
         elif not hasattr(module, "is_concatenated"):
             return f"{type(module).__name__} does not follow transformers' experts interface"
         elif not module.has_gate or getattr(module, "has_post_expert_norm", False):

@@ -10,7 +10,20 @@ from torch import nn
 import tilehone
 
 
-class Linear(nn.Module):
+class _Packed(nn.Module):
+    """A module whose weights are not parameters, and which a state dict would otherwise pass over in silence."""
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        raise RuntimeError(f"{prefix}* is packed, and cannot be saved; keep the checkpoint that it was loaded from")
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
+        given = [key for key in state_dict if key.startswith(prefix) and key != f"{prefix}bias"]
+        if given:
+            raise RuntimeError(f"{given[0]} is packed, and cannot be replaced; load the model again")
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+
+class Linear(_Packed):
     """A linear layer whose weight is packed in FP8 blocks."""
 
     bias: torch.Tensor | None
@@ -28,7 +41,7 @@ class Linear(nn.Module):
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
 
 
-class Experts(nn.Module):
+class Experts(_Packed):
     """A layer's routed experts, packed, and called as transformers calls its own. `options` go to `tilehone.moe`."""
 
     def __init__(self, packed: tilehone.PackedExperts, **options: Any) -> None:
