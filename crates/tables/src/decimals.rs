@@ -20,6 +20,10 @@ impl Marks {
     }
 
     fn of_cell(cell: &str, kind: Kind) -> Self {
+        // A spreadsheet that writes decimal commas takes `0.0%` for text, and saves it unchanged.
+        if cell.ends_with('%') && !cell.contains(',') {
+            return Self::NONE;
+        }
         let cell = cell.trim_end_matches('%');
         let Some(last) = cell.chars().rfind(|c| matches!(c, '.' | ',')) else { return Self::NONE };
         let separates_thousands = match cell::ambiguous_mark(cell) {

@@ -100,7 +100,11 @@ impl Source {
                 }
                 _ => file.path.clone(),
             };
-            Table::from_sheet(Sheet::parse(&path, file.bytes()?).inspect(Sheet::warn_of_doubts)?, false)
+            let sheet = Sheet::parse(&path, file.bytes()?).inspect(Sheet::warn_of_doubts)?;
+            if sheet.columns().is_empty() {
+                tracing::warn!("{} is empty", shown(&file.path));
+            }
+            Table::from_sheet(sheet, false).inspect(Table::warn_of_unknown_tag)
         };
         if self.is_file() {
             return Ok(vec![read(self)?]);

@@ -6,6 +6,7 @@ use tilehone_core::{Result, Target};
 
 use crate::cell::{self, Kind};
 use crate::decimals::Decimals;
+use crate::escape::quoted;
 use crate::family::Family;
 use crate::key::Key;
 use crate::origin::Origin;
@@ -43,7 +44,7 @@ pub struct TableRow<'a> {
 impl Table {
     /// Reads a file. Its name gives the family, or else its header does.
     pub fn read(path: &Path) -> Result<Self> {
-        Self::from_sheet(Sheet::read(path)?, false)
+        Self::from_sheet(Sheet::read(path)?, false).inspect(Self::warn_of_unknown_tag)
     }
 
     /// As [`Table::read`]. `preshuffle` gives the family of a GEMM table whose name does not.
@@ -78,6 +79,17 @@ impl Table {
             run_1stage: sheet.column("run_1stage"),
             sheet,
         })
+    }
+
+    /// Logs the first of our rows whose tag is not `fallback`. If it was meant to be, the row would pass for a winner.
+    pub(crate) fn warn_of_unknown_tag(&self) {
+        let Some(column) = self.tag else { return };
+        let is_unknown = |tag: &str| !(tag.is_empty() || tag.eq_ignore_ascii_case("fallback"));
+        let mut ours = self.sheet.records().filter(|record| !self.is_for_amd(record));
+        if let Some(record) = ours.find(|record| is_unknown(record.cell(column))) {
+            let (origin, tag) = (self.sheet.origin(record.line), quoted(record.cell(column)));
+            tracing::warn!("{origin}: _tag is {tag}, not `fallback`, so the row counts as its key's winner");
+        }
     }
 
     /// The file.
@@ -169,13 +181,23 @@ impl TableRow<'_> {
 
     /// Microseconds per call, if the row holds a valid time.
     pub fn us(&self) -> Option<f64> {
-        self.stated_us().ok().flatten().filter(|us| us.is_finite() && *us > 0.0)
+        self.checked_us().ok().flatten()
     }
 
-    /// As [`TableRow::us`], with a warning if the cell cannot be read.
+    /// As [`TableRow::us`], with a warning if the cell holds something other than a time.
     pub(crate) fn us_or_warn(&self) -> Option<f64> {
-        self.stated_us().inspect_err(|error| tracing::warn!("{error}; the row counts as untimed")).ok()?;
-        self.us()
+        self.checked_us().inspect_err(|error| tracing::warn!("{error}; the row counts as untimed")).ok()?
+    }
+
+    /// As [`TableRow::us`], but only a blank and 0 stand for no time.
+    pub(crate) fn checked_us(&self) -> Result<Option<f64>> {
+        match self.stated_us()? {
+            None | Some(0.0) => Ok(None),
+            Some(us) if us.is_finite() && us > 0.0 => Ok(Some(us)),
+            Some(_) => {
+                Err(self.origin().error(format_args!("us {}", cell::must_be(self.us_cell(), "a time in microseconds"))))
+            }
+        }
     }
 
     /// The number in `us`, valid as a time or not, unless the cell is empty.

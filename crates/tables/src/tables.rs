@@ -53,10 +53,7 @@ impl Row {
             let expected = "one of the names that `tilehone kernels` lists";
             return Err(origin.error(format_args!("the kernel {}", must_be(names[0], expected))));
         };
-        let us = row.us();
-        if row.stated_us()?.is_some_and(|stated| us.is_none() && stated != 0.0) {
-            return Err(origin.error(format_args!("us {}", must_be(row.get("us"), "a time in microseconds"))));
-        }
+        let us = row.checked_us()?;
         let kernel = Kernel { libtype, name: names[0].into(), name2: names.get(1).map(|&name| name.into()) };
         Ok(Self { target: row.target.clone(), problem, kernel, us, fallback: row.is_fallback(), origin })
     }
@@ -119,6 +116,7 @@ impl Tables {
         let mut tables = Vec::new();
         for file in discover(paths)?.iter().filter(|file| Family::of_file(file).is_none_or(Family::is_ours)) {
             let table = Sheet::read(file).and_then(|sheet| Table::from_sheet(sheet, preshuffle));
+            let table = table.inspect(Table::warn_of_unknown_tag);
             tables.push(if paths.iter().any(|path| path.as_ref() == file) { Ok(table?) } else { table });
         }
         Ok(self.with_tables(tables))

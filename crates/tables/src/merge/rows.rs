@@ -40,6 +40,7 @@ pub fn merge(tables: &[Table]) -> Result<Merged> {
         let problem = format_args!("this is a table of {}, but {path} is of {family}", other.family());
         return Err(file_error(other.sheet().path(), problem));
     }
+    tables.iter().for_each(Table::warn_of_unknown_tag);
     let rows = tables.iter().flat_map(Table::rows).collect::<Result<Vec<_>>>()?;
     let wins = winners(&rows);
     // In plain CSV, a time whose mark is in doubt would pass for a certain one.

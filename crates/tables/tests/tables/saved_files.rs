@@ -129,6 +129,8 @@ fn a_time_is_read_with_the_marks_that_its_file_uses() {
     assert_eq!(times(",", &[["512", "1,234"], ["640", "8,5"]]), [Some(1.234), Some(8.5)]);
     assert_eq!(times(",", &[["512", "1.234"], ["640", "1,234.5"]]), [Some(1.234), Some(1234.5)]);
     assert_eq!(times(";", &[["512", "1,234"]]), [Some(1.234)]);
+    let beside_a_percentage = "cu_num;M;N;K;us;errRatio;kernelName\n256;1;512;256;28,438;0.0%;ck_a\n";
+    assert_eq!(table(GEMM_FILE, beside_a_percentage).unwrap().rows().next().unwrap().unwrap().us(), Some(28.438));
     // Nothing in these files tells thousands from decimals.
     assert_eq!(times(",", &[["512", "1,234"]]), [None]);
     assert_eq!(times(";", &[["512", "1.234"], ["640", "8,5"]]), [None, Some(8.5)]);

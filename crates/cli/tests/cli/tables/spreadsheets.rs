@@ -19,12 +19,24 @@ fn a_time_with_a_thousands_separator_does_not_win_a_merge() {
 }
 
 #[test]
-fn a_time_that_cannot_be_read_is_named() {
-    let folder = Folder::with(&[("old.csv", &amd(&[(1, "9", "ck_a")])), ("new.csv", &amd(&[(1, "8 us", "ck_a")]))]);
-    for command in ["diff old.csv new.csv", "report old.csv new.csv -o r.html", "merge old.csv new.csv -o m.csv"] {
-        let warning = folder.run(command).exits(0).stderr;
-        assert!(warning.contains("new.csv:2: us is `8 us`, but must be a number"), "{command}: {warning}");
+fn every_command_names_a_cell_that_it_cannot_use() {
+    let tagged = format!("{HEADER},_tag\nsm90_h100,132,1,512,256,mma,0,1,9,mma_a,0,0,0.0,fallback.\n");
+    let cases = [
+        (amd(&[(1, "8 us", "ck_a")]), "new.csv:2: us is `8 us`, but must be a number"),
+        (amd(&[(1, "NaN", "ck_a")]), "new.csv:2: us is `NaN`, but must be a time"),
+        (tagged, "new.csv:2: _tag is `fallback.`, not `fallback`"),
+    ];
+    let folder = Folder::with(&[("old.csv", &amd(&[(1, "9", "ck_a")])), ("empty.csv", "")]);
+    for (table, expected) in &cases {
+        folder.write("new.csv", table);
+        for command in ["diff old.csv new.csv", "report old.csv new.csv -o r.html", "merge old.csv new.csv -o m.csv"] {
+            let warning = folder.run(command).exits(0).stderr;
+            assert!(warning.contains(expected), "{command}: {warning}");
+        }
     }
+    let lookup = folder.run("lookup -M 1 -N 512 -K 256 --gfx sm90_h100 --cu-num 132 --tables new.csv");
+    assert!(lookup.stderr.contains(cases[2].1), "{lookup:?}");
+    assert!(folder.run("diff old.csv empty.csv").exits(0).stderr.contains("empty.csv is empty"));
 }
 
 #[test]
