@@ -18,7 +18,7 @@ use crate::tables::Tables;
 use crate::{shapes, text};
 
 /// How many of the bytes that were read last must still be in place for a list to count as only added to.
-const WITNESS_BYTES: usize = 256;
+const TAIL_BYTES: usize = 256;
 
 /// Adds problems to the shape lists in a folder, each once. Any number of processes may share the folder.
 ///
@@ -36,7 +36,7 @@ struct KnownList {
     identity: (u64, u64),
     length: u64,
     /// The last of those bytes.
-    witness: Vec<u8>,
+    tail: Vec<u8>,
     /// The bytes up to the end of the header, under which later rows are read.
     head: Vec<u8>,
     keys: HashSet<Key>,
@@ -58,7 +58,7 @@ impl Recorder {
         let list = OutputFile::unchecked(&shapes::list_in(&self.folder, family), Content::ShapeList)?;
         list.extend(|file| {
             // The mutex is never waited for, since a process forked while another thread held it would wait for ever.
-            // The file's lock already makes threads take turns, and to miss the memory costs only a longer read.
+            // The file's lock already makes threads take turns, and a thread that skips the cache only reads more.
             let mut known = self.lists.try_lock().ok().and_then(|mut lists| lists.remove(&family)).unwrap_or_default();
             let addition = known.addition(&list, file, &key)?;
             if let Ok(mut lists) = self.lists.try_lock() {
@@ -103,14 +103,14 @@ impl KnownList {
             file.seek(SeekFrom::Start(offset)).map_err(failed)?;
             text::read_open(list.path(), file)
         };
-        let mut bytes = read_from(self.length - self.witness.len() as u64)?;
-        if identity != self.identity || !bytes.starts_with(&self.witness) {
+        let mut bytes = read_from(self.length - self.tail.len() as u64)?;
+        if identity != self.identity || !bytes.starts_with(&self.tail) {
             *self = Self { identity, ..Self::default() };
             bytes = read_from(0)?;
         }
-        let unread = bytes[self.witness.len()..].to_vec();
+        let unread = bytes[self.tail.len()..].to_vec();
         self.length += unread.len() as u64;
-        self.witness = bytes.split_off(bytes.len().saturating_sub(WITNESS_BYTES));
+        self.tail = bytes.split_off(bytes.len().saturating_sub(TAIL_BYTES));
         Ok(unread)
     }
 }

@@ -213,7 +213,7 @@ fn tflops_per_unit(architecture: &str, bits: u32) -> Option<f64> {
     let [for_16, for_8, for_4] = match architecture {
         "gfx950" => [10.0, 20.0, 40.0],
         "gfx942" => [4.4, 8.8, 8.8],
-        // 8192 8-bit operations per clock, at 2 GHz.
+        // A unit does 8192 8-bit operations per clock, at 2 GHz.
         "sm90" => [8.2, 16.4, 16.4],
         _ => return None,
     };

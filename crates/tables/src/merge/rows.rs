@@ -43,7 +43,7 @@ pub fn merge(tables: &[Table]) -> Result<Merged> {
     tables.iter().for_each(Table::warn_of_unknown_tag);
     let rows = tables.iter().flat_map(Table::rows).collect::<Result<Vec<_>>>()?;
     let wins = winners(&rows);
-    // In plain CSV, a time whose mark is in doubt would pass for a certain one.
+    // A time such as `1,234` may be ambiguous, and writing it out as plain CSV would hide that.
     for row in rows.iter().filter(|row| cell::ambiguous_mark(row.us_cell()).is_some()) {
         row.stated_us()?;
     }

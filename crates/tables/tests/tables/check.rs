@@ -54,6 +54,17 @@ fn our_moe_rows_may_have_any_token_count_and_each_activation() {
 }
 
 #[test]
+fn a_stage_with_over_a_tenth_of_its_outputs_wrong_is_warned_of() {
+    let rules = |errors: &str| {
+        let header = format!("gfx,cu_num,{MOE_KEY},block_m,kernelName1,kernelName2,us,err1,err2");
+        let row = format!("sm90_h100,132,40,7168,256,257,9,{FP8_CELLS},16,wgmma_up,wgmma_down,90,{errors}");
+        places(&findings(&tree(&[("tuned_fmoe.csv", format!("{header}\n{row}\n"))])))
+    };
+    assert_eq!(rules("10.0%,9.9%"), []);
+    assert_eq!([rules("10.1%,0.0%"), rules("0.0%,10.1%")], [[(Rule::HighError, 2)]; 2]);
+}
+
+#[test]
 fn a_mangled_name_must_state_its_own_length() {
     let row = |name| line_on("gfx950,256", 1, "asm_x", "9").replace("asm_x", name);
     assert_eq!(findings(&gemm_tree(&[row("_ZN5aiter6kernelE")])), []);

@@ -1,6 +1,7 @@
 //! `lookup`, `check`, `diff`, `merge` and `report`.
 
 mod bases;
+mod large;
 mod outputs;
 mod spreadsheets;
 
