@@ -6,7 +6,8 @@ import re
 import pytest
 import torch
 from layers import calls
-from real_models import cut, engine, folder_of, skip_vllms_own_packing
+from published import UNKNOWN_TO_VLLM, engine_for, names
+from real_models import cut, skip_vllms_own_packing
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
@@ -56,19 +57,7 @@ EXPECTED = {
     "configs/gemma-4-26B-A4B": (NEITHER, []),
     "configs/gpt-oss-20b": (EXPERTS, []),
 }
-# vLLM knows neither the `model_type` of the first, which is for DeepSeek's reference code, nor the second's class.
-UNKNOWN_TO_VLLM = {"configs/DeepSeek-V4-Flash-FP8", "configs/Step-3.7-Flash-FP8"}
 TP = {"SmolLM2": 1, "Qwen3-30B": 1, "MiMo": 4}
-ARGUMENTS = {
-    # This checkpoint asks for an FP8 cache, for which its attention has no kernel here.
-    "configs/GLM-5.2-NVFP4": {"kv_cache_dtype": "bfloat16"},
-    # This one does not name the tool that made it.
-    "configs/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": {
-        "hf_overrides": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "FP8"}}
-    },
-    # Humming, which vLLM would ask about this one's linear layers, needs the driver.
-    "configs/DeepSeek-V4.1-Flash": {"linear_backend": "marlin"},
-}
 
 
 def small(config):
@@ -80,6 +69,9 @@ def small(config):
     if "engram_layer_ids" in text:
         # These are lookup tables of hundreds of GB.
         text["engram_layer_ids"] = []
+    if text.get("model_type") == "nemotron_h":
+        # Its own file does not name the tool that made it, so vLLM would not see that it is quantised.
+        config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "FP8"}
     return config
 
 
@@ -91,22 +83,14 @@ def run(layer):
 
 
 def test_no_published_config_is_missing(shared):
-    found = {
-        f"{path.parts[-3]}/{path.parts[-2]}"
-        for kind in ("models", "configs")
-        for path in shared.glob(f"{kind}/*/config.json")
-    }
-    assert found == EXPECTED.keys() | UNKNOWN_TO_VLLM
+    assert names(shared) == EXPECTED.keys() | UNKNOWN_TO_VLLM
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_each_quantised_layer_is_taken_or_left_with_a_reason(shared, log, monkeypatch, name):
-    if "V4.1" in name:
-        # This allocates on the GPU.
-        monkeypatch.setattr("vllm.models.deepseek_v41.nvidia.model.prepare_ampere_mhc", lambda _: None)
+def test_each_quantised_layer_is_taken_or_left_with_a_reason(shared, log, name):
     config = small(json.loads((shared / name / "config.json").read_text()))
     tp = next((degree for family, degree in TP.items() if family in name), 8)
-    with folder_of(config, shared / name) as folder, engine(folder, tp=tp, **ARGUMENTS.get(name, {})) as config:
+    with engine_for(shared, name, config, tp=tp) as config:
         model = initialize_model(config)
         skip_vllms_own_packing(model)
         process_weights_after_loading(model, config.model_config, torch.device("cpu"))

@@ -7,15 +7,13 @@ from real_models import engine, load
 
 import checkpoints
 import tilehone
-import vllm
 from plain_torch import GEMM_LIMIT, assert_rows_close, dequantize, rounded, same_bits, tokens
 
 QUANTISED = [style for style, (_, quantization) in checkpoints.STYLES.items() if quantization]
 
 
 def activations_of(style):
-    """vLLM 0.35 does not pass on whether compressed-tensors' MXFP4 is for quantised tokens."""
-    if style.endswith("a16") or (style == "compressed-tensors mxfp4" and vllm.__version__.startswith("0.35.")):
+    if style.endswith("a16"):
         return "bf16"
     return "fp8" if style.split()[-1] == "fp8" else "mxfp8"
 

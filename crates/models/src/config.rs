@@ -1,101 +1,78 @@
-//! Typed access to a `config.json`, with errors that name the field.
+//! What a checkpoint says about itself: its `config.json`, a quantisation tool's own file, and its tensors' headers.
 
-use std::fmt::Display;
-
-use regex_lite::{Captures, Regex};
+use fancy_regex::{Captures, Regex};
 use serde_json::{Map, Value};
 use tilehone_core::{Error, Result};
 
+use crate::tensors::Tensors;
+
 /// The largest size in a config. Products of two, with small factors, cannot overflow.
 pub(crate) const MAX_SIZE: usize = 1 << 24;
-const MAX_BYTES: usize = 16 << 20;
 
-/// A model's `config.json`.
+/// A model's `config.json`, with what the checkpoint's other files add to it.
 #[derive(Debug, Clone)]
 pub struct Config {
     /// The language model's fields: those of `text_config`, where there is one.
-    fields: Map<String, Value>,
+    pub(crate) fields: Map<String, Value>,
     /// The fields around `text_config`.
-    outer: Option<Map<String, Value>>,
+    pub(crate) outer: Option<Map<String, Value>>,
+    /// The name and contents of a quantisation tool's own file.
+    quantization_file: Option<(String, Value)>,
+    pub(crate) tensors: Tensors,
 }
 
 impl Config {
+    /// The most bytes in a config.
+    pub const MAX_BYTES: usize = 16 << 20;
+
     /// Reads the text of a config.
     ///
     /// # Errors
-    /// If it is not a JSON object, or is over 16 MB.
+    /// If it is not a JSON object, or is over [`Config::MAX_BYTES`].
     pub fn parse(text: &str) -> Result<Self> {
-        if text.len() > MAX_BYTES {
-            return Err(Error::Input(format!("the config is over the limit of {} MB", MAX_BYTES >> 20)));
-        }
-        let value = serde_json::from_str(text)
-            .or_else(|_| serde_json::from_str(&without_non_finite_numbers(text)))
-            .map_err(|error| Error::Input(format!("not valid JSON: {error}")))?;
-        let Value::Object(mut root) = value else {
-            return Err(Error::Input("a model's config must be a JSON object".into()));
+        let mut root = object(text)?;
+        let (fields, outer) = match root.remove("text_config") {
+            Some(Value::Object(fields)) => (fields, Some(root)),
+            _ => (root, None),
         };
-        Ok(match root.remove("text_config") {
-            Some(Value::Object(fields)) => Self { fields, outer: Some(root) },
-            _ => Self { fields: root, outer: None },
+        Ok(Self { fields, outer, quantization_file: None, tensors: Tensors::default() })
+    }
+
+    /// Whether the format is left to a file such as `hf_quant_config.json`, should the checkpoint have one.
+    pub fn needs_quantization_file(&self) -> bool {
+        self.quantization().is_none_or(|(_, settings)| {
+            settings["quant_algo"] == "MIXED_PRECISION" && settings["quantized_layers"].is_null()
         })
     }
 
-    /// A field of the language model. Null counts as absent.
-    pub(crate) fn get(&self, name: &str) -> Option<&Value> {
-        self.fields.get(name).filter(|value| !value.is_null())
+    /// Takes the format from a quantisation tool's own file. `name` is for messages.
+    ///
+    /// # Errors
+    /// As [`Config::parse`].
+    pub fn set_quantization_file(&mut self, name: &str, text: &str) -> Result<()> {
+        self.quantization_file = Some((name.to_owned(), Value::Object(object(text)?)));
+        Ok(())
     }
 
-    /// A field that may also stand beside `text_config`.
-    pub(crate) fn anywhere(&self, name: &str) -> Option<&Value> {
-        self.get(name).or_else(|| self.outer.as_ref()?.get(name).filter(|value| !value.is_null()))
+    /// Adds the tensors that the JSON header of a safetensors file lists. They win over the config.
+    ///
+    /// # Errors
+    /// If it is not such a header.
+    pub fn add_tensors(&mut self, header: &[u8]) -> Result<()> {
+        self.tensors.add(header)
     }
 
-    pub(crate) fn has(&self, name: &str) -> bool {
-        self.get(name).is_some()
-    }
-
-    /// The first of several spellings that is present, or else the last, which errors then name.
-    pub(crate) fn spelling(&self, names: &[&'static str]) -> &'static str {
-        names.iter().find(|name| self.has(name)).or(names.last()).copied().unwrap_or_default()
-    }
-
-    /// A size that must be there.
-    pub(crate) fn size(&self, name: &str) -> Result<usize> {
-        match self.count(name)? {
-            0 if self.has(name) => Err(self.error(name, "is 0, but must be at least 1")),
-            0 => Err(self.error(name, "is missing")),
-            size => Ok(size),
+    /// The quantisation tool's settings, and what to call them in messages.
+    pub(crate) fn quantization(&self) -> Option<(&str, &Value)> {
+        if let Some((name, settings)) = &self.quantization_file {
+            return Some((name, settings));
         }
+        ["quantization_config", "compression_config"].into_iter().find_map(|name| Some((name, self.outermost(name)?)))
     }
 
-    pub(crate) fn size_or(&self, name: &str, default: usize) -> Result<usize> {
-        if self.has(name) { self.size(name) } else { Ok(default) }
-    }
-
-    /// A number of things that a model may lack: 0 if absent.
-    pub(crate) fn count(&self, name: &str) -> Result<usize> {
-        let Some(value) = self.get(name) else { return Ok(0) };
-        whole(value).ok_or_else(|| {
-            self.error(name, format_args!("is {:.40}, but must be a whole number up to {MAX_SIZE}", value.to_string()))
-        })
-    }
-
-    pub(crate) fn flag(&self, name: &str) -> Result<Option<bool>> {
-        self.get(name).map(|value| value.as_bool().ok_or_else(|| self.error(name, "must be true or false"))).transpose()
-    }
-
-    /// A list, which is empty if absent.
-    pub(crate) fn list(&self, name: &str) -> Result<&[Value]> {
-        match self.get(name) {
-            None => Ok(&[]),
-            Some(Value::Array(items)) => Ok(items),
-            Some(_) => Err(self.error(name, "must be a list")),
-        }
-    }
-
-    pub(crate) fn error(&self, name: &str, problem: impl Display) -> Error {
-        let parent = if self.outer.is_some() { "text_config." } else { "" };
-        Error::Input(format!("`{parent}{name}` {problem}"))
+    /// A field beside `text_config`, or else inside it. Null counts as absent.
+    pub(crate) fn outermost(&self, name: &str) -> Option<&Value> {
+        self.outer.iter().chain([&self.fields]).find_map(|fields| fields.get(name).filter(|value| !value.is_null()))
     }
 }
 
@@ -105,12 +82,25 @@ pub(crate) fn whole(value: &Value) -> Option<usize> {
     (number.fract() == 0.0 && (0.0..=MAX_SIZE as f64).contains(&number)).then_some(number as usize)
 }
 
+fn object(text: &str) -> Result<Map<String, Value>> {
+    if text.len() > Config::MAX_BYTES {
+        return Err(Error::Input(format!("the config is over the limit of {} MB", Config::MAX_BYTES >> 20)));
+    }
+    let value = serde_json::from_str(text)
+        .or_else(|_| serde_json::from_str(&without_non_finite_numbers(text)))
+        .map_err(|error| Error::Input(format!("not valid JSON: {error}")))?;
+    match value {
+        Value::Object(fields) => Ok(fields),
+        _ => Err(Error::Input("a model's config must be a JSON object".into())),
+    }
+}
+
 /// Python writes `NaN` and `Infinity`, which JSON lacks. They become -1, which no size takes, padded to keep columns.
 fn without_non_finite_numbers(text: &str) -> String {
     let string_or_word = Regex::new(r#""(?:[^"\\]|\\.)*"?|(NaN|-?Infinity)"#).expect("the pattern is valid");
     let replace = |found: &Captures<'_>| match found.get(1) {
-        Some(word) => format!("{:1$}", -1, word.len()),
+        Some(word) => format!("{:1$}", -1, word.as_str().len()),
         None => found[0].to_owned(),
     };
-    string_or_word.replace_all(text, replace).into_owned()
+    string_or_word.try_replacen(text, 0, replace).map_or_else(|_| text.to_owned(), Into::into)
 }

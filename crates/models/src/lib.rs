@@ -1,21 +1,25 @@
-//! Turns a model's config or a server log into problems.
+//! Turns a model's checkpoint or a server log into layers and problems.
 //!
 //! [`Config::parse`] reads a `config.json`, and [`Config::layers`] gives the layers that one rank of a [`Deployment`]
-//! runs. [`parse_log_line`] finds the lookups in a log. Nothing here touches a file or the network.
+//! runs, each with the [`Scheme`] of its weights. [`parse_log_line`] finds the lookups in a log. Nothing here touches
+//! a file or the network.
 #![forbid(unsafe_code)]
 
-mod attention;
+mod architecture;
 mod config;
+mod decoder;
 mod deployment;
-mod exclusions;
-mod family;
-mod feed_forward;
+mod fields;
 mod layer;
 mod log;
-mod precision;
-mod walk;
+mod plug_in;
+mod quantization;
+mod scheme;
+mod tensors;
 
+pub use architecture::checked_architectures;
 pub use config::Config;
 pub use deployment::{Deployment, Engine};
-pub use layer::{Layer, Model, Shape};
+pub use layer::{Experts, Gating, Layer, Model, Role, Shape};
 pub use log::{Sighting, parse_log_line};
+pub use scheme::Scheme;

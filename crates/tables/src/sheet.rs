@@ -8,7 +8,7 @@ use std::sync::Arc;
 use tilehone_core::Result;
 
 use crate::cell::{self, Kind, same_name};
-pub(crate) use crate::csv_line::{join, split};
+pub(crate) use crate::csv_line::split;
 use crate::csv_line::{padded_text, trim};
 use crate::escape::quoted;
 use crate::origin::{Origin, file_error};

@@ -15,6 +15,7 @@
 //! ```
 
 mod backends;
+pub mod coverage;
 mod device;
 mod dispatch;
 pub mod foreign;

@@ -71,7 +71,7 @@ def _choose(layer: Any, stock: Callable[[], Any]) -> TilehoneExperts | str:
         return f"tilehone lacks the activation {config.activation.value} with these constants"
     if weights == "fp8" and config.activation.value == "swigluoai":
         return "each block of its FP8 weights mixes gate and up rows"
-    return adopt(method, weights, _activations_of(method, weights), activation)
+    return adopt(method, weights, _activations_of(layer, method, weights), activation)
 
 
 def _unsupported_setting() -> str | None:
@@ -129,7 +129,7 @@ def _activation_of(config: Any) -> Activation | None:
     return None
 
 
-def _activations_of(method: Any, weights: Weights) -> Activations:
+def _activations_of(layer: Any, method: Any, weights: Weights) -> Activations:
     """MXFP4 experts keep 16-bit tokens where the checkpoint says so, or is gpt-oss, and otherwise take MXFP8."""
     if weights != "mxfp4":
         return weights
@@ -138,4 +138,8 @@ def _activations_of(method: Any, weights: Weights) -> Activations:
     if type(method).__name__ == "Mxfp4MoEMethod":
         return "mxfp8"
     quantised = getattr(method, "activation_key", None) or getattr(method, "activation_quant_key", None)
+    if type(method).__name__ == "CompressedTensorsW4A4Mxfp4MoEMethod":
+        # In vLLM 0.35 this class serves weight-only checkpoints too, and does not say which kind it has.
+        scheme = layer.quant_config.get_scheme_dict(layer, f"{layer.layer_name}.0.{layer.ckpt_down_proj_name}")
+        quantised = scheme["input_activations"]
     return "mxfp8" if quantised and method.moe.activation.value != "swigluoai" else "bf16"

@@ -1,25 +1,27 @@
 //! `tilehone coverage`.
 
+use std::fmt::Write;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use serde_json::json;
-use tilehone_core::{Problem, Result, WeightFormat};
-use tilehone_models::Model;
-use tilehone_tables::{Key, shapes};
+use tilehone::coverage::{self, Checked, Gap, Report};
+use tilehone_core::{Error, Result};
+use tilehone_tables::amd::Rules;
+use tilehone_tables::is_amd;
 
-use super::gaps::{Demand, Judge, Tokens};
-use super::source::{self, Source};
-use super::{lists, server_log};
+use super::source::Source;
+use super::{lists, notes};
 use crate::Answer;
 use crate::options::{DeviceOption, TablesOption, TargetOptions};
 use crate::output::{self, Format, Rows};
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("source").required(true)))]
+#[command(group(ArgGroup::new("source").required(true).multiple(true)))]
 pub struct Coverage {
     /// Check the shapes in this list or folder, in place of a model; may be repeated
-    #[arg(short, long, value_name = "SHAPES", group = "source", conflicts_with_all = ["Serving", "misses_only"])]
+    #[arg(short, long, value_name = "SHAPES", group = "source")]
+    #[arg(conflicts_with_all = ["model", "from_log", "Serving", "misses_only"])]
     input: Vec<PathBuf>,
     /// Add the shapes whose tuning would close the gaps to the lists in this folder
     #[arg(short, long, value_name = "DIR")]
@@ -27,6 +29,9 @@ pub struct Coverage {
     /// How the gaps are printed
     #[arg(long, value_enum, default_value_t)]
     format: Format,
+    /// For an AMD target, the version of AITER's lookup: e404860 or later
+    #[arg(long, value_name = "VERSION", default_value_t)]
+    aiter_rules: Rules,
     #[command(flatten)]
     tables: TablesOption,
     #[command(flatten)]
@@ -39,95 +44,91 @@ pub struct Coverage {
 
 impl Coverage {
     pub fn run(self) -> Result<Answer> {
-        let model = self.source.model()?;
-        let judge = Judge::open(&self.target, &self.device, &self.tables.tables)?;
-        let (demands, noun) = match &model {
-            Some(model) => (self.of_model(model, &judge)?, "layers"),
-            None => (self.of_lists()?, "shapes"),
-        };
-
-        let mut rows = Rows::new(["layer", "shape", "from", "to", "step", "why"]);
-        let mut page = String::new();
-        let mut closing = Vec::new();
-        let mut covered = 0;
-        for demand in &demands {
-            let (name, shape) = (&demand.name, demand.key.describe_shape());
-            let gaps = judge.gaps(demand)?;
-            if gaps.is_empty() {
-                covered += 1;
-            } else {
-                page += &format!("{name}: {shape}\n");
-            }
-            for gap in &gaps {
-                let (from, to) = (gap.from, gap.to);
-                let range = if from == to { format!("M {from}") } else { format!("M {from} to {to}") };
-                page += &format!("  {range}: {}; {}\n", gap.step, gap.why);
-                rows.push([json!(name), json!(shape), json!(from), json!(to), json!(gap.step), json!(gap.why)]);
-            }
-            closing.extend(judge.closing(demand, &gaps));
+        let checkpoint = self.source.checkpoint()?;
+        let (target, kernels) = self.target.resolve(&self.device)?;
+        let mut checker = coverage::Coverage::open(&target, &self.tables.tables)?.with_aiter_rules(self.aiter_rules);
+        if let Some(kernels) = kernels {
+            checker = checker.with_libtypes(kernels.libtypes);
         }
 
-        let extent = match (&model, self.source.token_limit()) {
-            (None, None) => "at each listed M".into(),
-            _ => format!("at every M up to {}", self.source.max_tokens()),
+        let (report, noun, is_every_count) = match checkpoint {
+            Some(checkpoint) if self.source.from_log.is_empty() => {
+                let model = self.source.model_to_tune(&checkpoint)?;
+                notes::assumptions(&model);
+                if !is_amd(&target) {
+                    notes::layers_not_run(&model);
+                }
+                (checker.check_model(&model, self.source.scope())?, "layers", true)
+            }
+            checkpoint => {
+                let keys = if self.input.is_empty() {
+                    let seen = self.source.lookups(checkpoint.as_ref())?;
+                    seen.incomplete().map_or(Ok(()), |problem| Err(Error::Input(problem)))?;
+                    seen.keys.into_keys().collect()
+                } else {
+                    coverage::read_lists(&self.input, self.source.preshuffle)?
+                };
+                let gives_no_count = !self.source.from_log.is_empty() && keys.iter().all(|key| key.tokens() == 0);
+                let limit = self.source.token_limit();
+                (checker.check_keys(keys, limit)?, "shapes", limit.is_some() || gives_no_count)
+            }
         };
-        let summary = format!("{covered}/{} {noun} tuned {extent} on {}", demands.len(), judge.target);
+
+        report.notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
+        report.warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+        let extent = match is_every_count {
+            true => format!("at every M up to {}", self.source.scope().max_tokens),
+            false => "at each listed M".into(),
+        };
+        self.print(&report, &format!("{noun} tuned {extent} on {target}"))?;
+        match &self.output {
+            Some(place) if is_amd(&target) => lists::write(place, &report.keys_to_tune)?,
+            Some(place) => lists::write_apart(place, report.keys_to_tune.clone())?,
+            None => {}
+        }
+        Ok(report.passes().into())
+    }
+
+    fn print(&self, report: &Report, conclusion: &str) -> Result<()> {
+        let (required, optional): (Vec<&Checked>, Vec<&Checked>) =
+            report.shapes.iter().partition(|shape| shape.is_required);
+        let tuned = |shapes: &[&Checked]| shapes.iter().filter(|shape| shape.gaps.is_empty()).count();
+        let mut summary = String::new();
+        if !optional.is_empty() {
+            let (tuned, all) = (tuned(&optional), optional.len());
+            let _ = writeln!(summary, "{tuned}/{all} 16-bit or batched layers tuned; only --all-layers requires them");
+        }
+        let _ = write!(summary, "{}/{} {conclusion}", tuned(&required), required.len());
         if self.format == Format::Table {
-            output::line(page + &summary)?;
-        } else {
-            rows.print(self.format)?;
-            output::note(summary);
+            // Beside layers that do not count, the tuned ones are named too, so that each layer has its answer.
+            let shown = report.shapes.iter().filter(|shape| !shape.gaps.is_empty() || !optional.is_empty());
+            return output::line(shown.map(paragraph).collect::<String>() + &summary);
         }
-        if let Some(place) = &self.output {
-            lists::write(place, &closing)?;
-        }
-        Ok((covered == demands.len()).into())
-    }
-
-    fn of_model(&self, model: &Model, judge: &Judge) -> Result<Vec<Demand>> {
-        source::print_notes(model);
-        source::require_runnable(model)?;
-        let most = self.source.max_tokens();
-        let mut demands = Vec::new();
-        for layer in &model.layers {
-            let Ok(problem) = &layer.problem else { continue };
-            let is_mxfp4 = matches!(problem, Problem::Moe(moe) if moe.weights == WeightFormat::Mxfp4);
-            if is_mxfp4 && judge.is_amd() && !self.source.names_activations() {
-                output::note(
-                    "note: assuming 8-bit activations; unless the engine interleaves gate and up, AITER quantises to \
-                     FP4 for MXFP4 experts, which --activations mxfp4 checks",
-                );
+        let mut rows = Rows::new(["layer", "shape", "from", "to", "step", "why"]);
+        for Checked { name, shape, gaps, .. } in required {
+            for Gap { from, to, step, why, .. } in gaps {
+                rows.push([json!(name), json!(shape), json!(from), json!(to), json!(step), json!(why)]);
             }
-            let tokens = Tokens::Every {
-                most: most.saturating_mul(layer.rows_per_token),
-                top_row: layer.problems(most).last().map_or(most, Problem::tokens),
-            };
-            demands.push(Demand { name: layer.name.into(), key: judge.key(problem)?, tokens });
         }
-        Ok(demands)
+        rows.print(self.format)?;
+        output::note(summary);
+        Ok(())
     }
+}
 
-    /// One demand for each shape of the lists or logs.
-    fn of_lists(&self) -> Result<Vec<Demand>> {
-        let mut keys: Vec<Key> = if self.input.is_empty() {
-            server_log::read(&self.source.from_log, self.source.misses_only)?.into_iter().map(|(key, _)| key).collect()
-        } else {
-            let keys: Vec<Key> =
-                shapes::read(&self.input, self.source.preshuffle)?.into_iter().map(|s| s.key).collect();
-            if keys.is_empty() {
-                return Err(tilehone_core::Error::Input(format!("{}: no shapes to check", self.input[0].display())));
-            }
-            keys
-        };
-        keys.sort();
-        let demand = |keys: &[Key]| Demand {
-            name: keys[0].family().short_name(),
-            key: keys[0].clone(),
-            tokens: match self.source.token_limit() {
-                Some(most) => Tokens::Every { most, top_row: most.next_power_of_two() },
-                None => Tokens::Listed(keys.iter().map(Key::tokens).collect()),
-            },
-        };
-        Ok(keys.chunk_by(|a, b| a.with_tokens(b.tokens()) == *b).map(demand).collect())
+/// A shape and its gaps. One that is not required shows only its first few.
+fn paragraph(checked: &Checked) -> String {
+    const FEW: usize = 3;
+
+    let (mark, most) = if checked.is_required { ("", usize::MAX) } else { (" (not required)", FEW) };
+    let mut text = format!("{}{mark}: {}\n", checked.name, checked.shape);
+    for Gap { from, to, step, why, .. } in checked.gaps.iter().take(most) {
+        let range = if from == to { format!("M {from}") } else { format!("M {from} to {to}") };
+        let _ = writeln!(text, "  {range}: {step}; {why}");
+    }
+    match checked.gaps.len() {
+        0 => text + "  tuned\n",
+        gaps if gaps > most => text + &format!("  and {} more, which --all-layers lists\n", gaps - most),
+        _ => text,
     }
 }

@@ -1,9 +1,10 @@
 //! The commands that start from a model.
 
+mod checkpoint;
 mod coverage;
-mod gaps;
 mod hub;
 mod lists;
+mod notes;
 mod server_log;
 mod shapes;
 mod source;

@@ -1,23 +1,26 @@
 //! `tilehone shapes`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args, ValueEnum};
-use serde_json::json;
+use serde_json::{Value, json};
+use tilehone::coverage::{keys_to_tune, powers_of_two};
 use tilehone_core::{Problem, Result};
-use tilehone_models::{Model, Shape};
+use tilehone_models::{Role, Shape};
 use tilehone_tables::Key;
 
-use super::source::{self, Source};
-use super::{lists, server_log};
+use super::checkpoint::Checkpoint;
+use super::server_log::Lookups;
+use super::source::Source;
+use super::{lists, notes};
 use crate::Answer;
 use crate::output::{self, Format, Rows};
 
 const MOE_SIZES: [&str; 4] = ["model_dim", "inter_dim", "expert", "topk"];
 
 #[derive(Args)]
-#[command(group(ArgGroup::new("source").required(true)))]
+#[command(group(ArgGroup::new("source").required(true).multiple(true)))]
 pub struct Shapes {
     /// Add the shapes to the lists in this folder, with M at each power of two up to --max-tokens
     #[arg(short, long, value_name = "DIR")]
@@ -40,78 +43,106 @@ enum Operator {
     Moe,
 }
 
+/// A row of `--list`, with its operator.
+type Listed = (Operator, Vec<Value>);
+
 impl Shapes {
     pub fn run(self) -> Result<Answer> {
-        match self.source.model()? {
-            Some(model) => self.of_model(&model)?,
-            None => self.of_log(server_log::read(&self.source.from_log, self.source.misses_only)?)?,
+        match self.source.checkpoint()? {
+            Some(checkpoint) if self.source.from_log.is_empty() => self.of_model(&checkpoint)?,
+            checkpoint => self.of_log(self.source.lookups(checkpoint.as_ref())?)?,
         }
         Ok(Answer::Yes)
     }
 
-    fn of_model(&self, model: &Model) -> Result<()> {
-        let mut overview = Rows::new(["layer", "shape", "runs_as"]);
-        for layer in &model.layers {
-            let runs_as = match &layer.problem {
-                Ok(Problem::Gemm(_)) => "fp8".into(),
+    fn of_model(&self, checkpoint: &Checkpoint) -> Result<()> {
+        let model = self.source.model(checkpoint)?;
+        let mut overview = Rows::new(["layer", "shape", "runs_as", "weights", "count"]);
+        let mut sizes = Vec::new();
+        for layer in model.layers.iter().filter(|layer| layer.role == Role::Main || self.source.scope().all_layers) {
+            let runs_as = match layer.runs_as() {
                 Ok(Problem::Moe(moe)) => {
-                    let (weights, activation) = (moe.weights, moe.activation);
-                    format!("{weights:?}, {:?} activations, {activation:?}", moe.activations).to_lowercase()
+                    let (weights, activation) = (layer.weights.name(), moe.activation);
+                    format!("{weights}, {:?} activations, {activation:?}", moe.activations).to_lowercase()
                 }
+                Ok(_) => layer.weights.name(),
                 Err(_) => "not run".into(),
             };
-            overview.push([layer.name.to_owned(), layer.shape.to_string(), runs_as]);
+            let cells = [layer.name.to_owned(), layer.shape.to_string(), runs_as, layer.weights.name()];
+            overview.push(cells.map(Value::from).into_iter().chain([json!(layer.count)]));
+            sizes.extend(match layer.shape {
+                Shape::Gemm { n, k } => Some((Operator::Gemm, vec![json!(layer.name), json!(n), json!(k)])),
+                Shape::Moe { model_dim, inter_dim, expert, topk } => {
+                    Some((Operator::Moe, [model_dim, inter_dim, expert, topk].map(Value::from).into()))
+                }
+                Shape::Batched { .. } => None,
+            });
         }
-        self.print(&overview, model.layers.iter().map(|layer| (layer.name.to_owned(), layer.shape)))?;
-        source::print_notes(model);
-        let Some(place) = &self.output else { return Ok(()) };
-        source::require_runnable(model)?;
-        let problems = model.layers.iter().flat_map(|layer| layer.problems(self.source.max_tokens()));
-        lists::write(place, &problems.map(|problem| Key::from(&problem)).collect::<Vec<_>>())
+        self.print(&overview, sizes)?;
+        notes::assumptions(&model);
+        notes::layers_not_run(&model);
+        if let Some(place) = &self.output {
+            let tuned = self.source.model_to_tune(checkpoint)?;
+            lists::write_apart(place, keys_to_tune(&tuned, self.source.scope())?)?;
+        }
+        // Rounding down keeps "100%" for a model of which nothing is left.
+        let percent = (model.share_of_bytes() * 1000.0).floor() / 10.0;
+        let share = format!("tilehone runs {percent:.1}% of the weight bytes that one token reads");
+        if self.format() == Format::Table && self.list.is_none() {
+            return output::line(share);
+        }
+        output::note(share);
+        Ok(())
     }
 
-    fn of_log(&self, seen: Vec<(Key, bool)>) -> Result<()> {
+    fn of_log(&self, seen: Lookups) -> Result<()> {
         let mut overview = Rows::new(["family", "tokens", "shape", "lookup"]);
         let mut sizes = Vec::new();
         let mut refusals = BTreeSet::new();
-        for (key, tuned) in &seen {
-            let family = key.family().short_name();
-            let lookup = if *tuned { "hit" } else { "miss" };
-            overview.push([json!(family), json!(key.tokens()), json!(key.describe_shape()), json!(lookup)]);
-            let size = |column| key.size(column).unwrap_or(0);
-            let [model_dim, inter_dim, expert, topk] = MOE_SIZES.map(size);
-            let moe = Shape::Moe { model_dim, inter_dim, expert, topk };
-            sizes.push((family, if key.family().is_moe() { moe } else { Shape::Gemm { n: size("N"), k: size("K") } }));
+        let lookup = |tuned: bool| json!(if tuned { "hit" } else { "miss" });
+        for (key, &tuned) in &seen.keys {
+            let (family, tokens) = (key.family().short_name(), Some(key.tokens()).filter(|&tokens| tokens > 0));
+            overview.push([json!(family), json!(tokens), json!(key.describe_shape()), lookup(tuned)]);
+            if key.family().is_moe() {
+                sizes.push((Operator::Moe, MOE_SIZES.map(|column| json!(key.size(column))).into()));
+            } else if key.family().key_columns()[0] == "M" {
+                sizes.push((Operator::Gemm, vec![json!(family), json!(key.size("N")), json!(key.size("K"))]));
+            }
             refusals.extend(key.problem().err().map(|reason| reason.to_string()));
         }
-        sizes.dedup();
-        self.print(&overview, sizes.into_iter())?;
-        refusals
-            .iter()
-            .for_each(|reason| output::note(format_args!("note: some shapes are for AITER alone: {reason}")));
+        for (&(inter_dim, expert), &tuned) in &seen.partial {
+            let shape = format!("inter_dim={inter_dim} expert={expert}");
+            overview.push([json!("fmoe"), Value::Null, json!(shape), lookup(tuned)]);
+            sizes.push((Operator::Moe, vec![Value::Null, json!(inter_dim), json!(expert), Value::Null]));
+        }
+        self.print(&overview, sizes)?;
+        for reason in refusals {
+            output::note(format_args!("note: some shapes are for AITER alone: {reason}"));
+        }
+        if let Some(problem) = seen.incomplete() {
+            output::note(format_args!("warning: {problem}, or they get no rows in a list"));
+        }
         let Some(place) = &self.output else { return Ok(()) };
-        let keys = seen.into_iter().map(|(key, _)| key);
-        lists::write_apart(
-            place,
-            match self.source.token_limit() {
-                Some(most) => keys.flat_map(|key| lists::powers_of_two(&key, most).collect::<Vec<_>>()).collect(),
-                None => keys.collect(),
-            },
-        )
+        let rows = |key: Key| match self.source.token_limit() {
+            None if key.tokens() > 0 => vec![key],
+            _ => powers_of_two(&key, self.source.scope().max_tokens).collect(),
+        };
+        lists::write_apart(place, seen.keys.into_keys().flat_map(rows).collect())
     }
 
-    fn print(&self, overview: &Rows, shapes: impl Iterator<Item = (String, Shape)>) -> Result<()> {
-        let Some(operator) = self.list else { return overview.print(self.format.unwrap_or_default()) };
-        let mut rows = if operator == Operator::Gemm { Rows::new(["layer", "N", "K"]) } else { Rows::new(MOE_SIZES) };
-        for (name, shape) in shapes {
-            match (operator, shape) {
-                (Operator::Gemm, Shape::Gemm { n, k }) => rows.push([json!(name), json!(n), json!(k)]),
-                (Operator::Moe, Shape::Moe { model_dim, inter_dim, expert, topk }) => {
-                    rows.push([model_dim, inter_dim, expert, topk]);
-                }
-                _ => {}
-            }
+    fn format(&self) -> Format {
+        self.format.unwrap_or(if self.list.is_some() { Format::Csv } else { Format::Table })
+    }
+
+    fn print(&self, overview: &Rows, sizes: Vec<Listed>) -> Result<()> {
+        let Some(wanted) = self.list else { return overview.print(self.format()) };
+        let mut rows = if wanted == Operator::Gemm { Rows::new(["layer", "N", "K"]) } else { Rows::new(MOE_SIZES) };
+        let mut seen = HashSet::new();
+        for (_, cells) in
+            sizes.into_iter().filter(|(operator, cells)| *operator == wanted && seen.insert(cells.clone()))
+        {
+            rows.push(cells);
         }
-        rows.print(self.format.unwrap_or(Format::Csv))
+        rows.print(self.format())
     }
 }

@@ -1,27 +1,26 @@
 //! The flags that `shapes` and `coverage` share, and the model that they name.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
-use tilehone_core::{ActivationFormat, Error, Result, WeightFormat, WeightLayout};
-use tilehone_models::{Config, Deployment, Engine, Model};
-use tilehone_tables::text;
+use tilehone::coverage::{DEFAULT_MAX_TOKENS, Scope};
+use tilehone_core::{ActivationFormat, Result, WeightLayout};
+use tilehone_models::{Deployment, Engine, Model, Scheme};
 
-use super::hub;
+use super::checkpoint::Checkpoint;
+use super::server_log::{self, Lookups};
 use crate::output;
-
-const DEFAULT_MAX_TOKENS: usize = 32768;
 
 #[derive(Args)]
 pub struct Source {
     /// A config.json, a folder that holds one, or a Hugging Face name (owner/name[@revision])
     #[arg(group = "source")]
     model: Option<PathBuf>,
-    /// Take the shapes from AITER's or tilehone's lines in a server's log; `-` is standard input; may be repeated
+    /// Take the shapes from the lookups in a server's log, plain or gzipped; `-` is standard input; may be repeated
     #[arg(long, value_name = "FILE", group = "source", conflicts_with_all = ["Serving", "preshuffle"])]
     pub from_log: Vec<PathBuf>,
     /// Leave out the log's lookups that found a tuned row
-    #[arg(long, requires = "from_log", conflicts_with = "model")]
+    #[arg(long, requires = "from_log")]
     pub misses_only: bool,
     /// The most tokens in a batch [default: 32768 for a model; otherwise only the token counts that occur]
     #[arg(long, value_name = "M", value_parser = value_parser!(u32).range(1..=1 << 22))]
@@ -38,24 +37,33 @@ struct Serving {
     /// Tensor-parallel degree
     #[arg(long, value_name = "N", default_value_t = 1)]
     tp: usize,
+    /// Data-parallel degree: replicas of the --tp ranks in vLLM and ATOM, or groups among them in SGLang
+    #[arg(long, value_name = "N")]
+    dp: Option<usize>,
     /// Expert-parallel degree
     #[arg(long, value_name = "N", default_value_t = 1)]
     ep: usize,
     /// Run the shared expert as one more routed expert (257/9 for 256/8)
     #[arg(long)]
     fuse_shared: bool,
-    /// The engine, which decides how layers are fused
+    /// Each rank holds the whole shared expert, as in SGLang with DeepEP
+    #[arg(long, conflicts_with = "fuse_shared")]
+    replicate_shared: bool,
+    /// The engine, which decides how layers are fused and sharded
     #[arg(long, value_enum, ignore_case = true, default_value_t = EngineName::Vllm)]
     engine: EngineName,
-    /// The experts' format; fp8 applies to linear layers too [default: the config's, or fp8 if it has none]
+    /// The experts' format; fp8, fp8_channel and bf16 apply to linear layers too [default: the checkpoint's]
     #[arg(long, value_enum, ignore_case = true)]
     weights: Option<Weights>,
-    /// What the experts quantise tokens to [default: 8 bits]
+    /// What the experts quantise tokens to [default: the engine's choice]
     #[arg(long, value_enum, ignore_case = true)]
     activations: Option<Activations>,
     /// Round the experts' model_dim and inter_dim up to a multiple of N, as an engine that pads them does
     #[arg(long, value_name = "N", default_value_t = 1)]
     pad_experts: usize,
+    /// Also list and require 16-bit linear layers, routers and the output layer
+    #[arg(long)]
+    all_layers: bool,
     /// Apply the rules for gated decoders to an architecture of no known family
     #[arg(long)]
     any_architecture: bool,
@@ -65,6 +73,7 @@ struct Serving {
 enum EngineName {
     Vllm,
     Sglang,
+    Atom,
     Transformers,
 }
 
@@ -73,6 +82,11 @@ enum Weights {
     Fp8,
     Mxfp4,
     Mxfp8,
+    #[value(name = "fp8_channel")]
+    Fp8Channel,
+    Int4,
+    Nvfp4,
+    Bf16,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -90,39 +104,66 @@ impl Source {
         self.max_tokens.map(|most| most as usize)
     }
 
-    pub fn max_tokens(&self) -> usize {
-        self.token_limit().unwrap_or(DEFAULT_MAX_TOKENS)
+    pub fn scope(&self) -> Scope {
+        Scope { max_tokens: self.token_limit().unwrap_or(DEFAULT_MAX_TOKENS), all_layers: self.serving.all_layers }
     }
 
-    pub fn names_activations(&self) -> bool {
-        self.serving.activations.is_some()
+    /// The model's files, if a model is named.
+    pub fn checkpoint(&self) -> Result<Option<Checkpoint>> {
+        self.model.as_deref().map(Checkpoint::open).transpose()
     }
 
-    /// The model's layers, unless the shapes come from elsewhere.
-    pub fn model(&self) -> Result<Option<Model>> {
-        let Some(name) = &self.model else { return Ok(None) };
-        let (path, text) = config_text(name)?;
-        let model = Config::parse(&text).and_then(|config| config.layers(&self.deployment()));
-        model.map(Some).map_err(|error| Error::Input(format!("{}: {error}", path.display())))
+    /// The layers as the engine has them.
+    pub fn model(&self, checkpoint: &Checkpoint) -> Result<Model> {
+        checkpoint.layers(&self.deployment())
+    }
+
+    /// The layers that lists and checks are of. For those, a 16-bit checkpoint stands for its copy in FP8.
+    pub fn model_to_tune(&self, checkpoint: &Checkpoint) -> Result<Model> {
+        let deployment = Deployment { assume_fp8: !self.serving.all_layers, ..self.deployment() };
+        let model = checkpoint.layers(&deployment)?;
+        let quantizes_on_loading = deployment.engine == Engine::Transformers;
+        if deployment.assume_fp8 && !model.is_quantized && deployment.weights.is_none() && !quantizes_on_loading {
+            output::note(
+                "note: the checkpoint is not quantised, so these are the shapes of a copy in FP8 blocks; \
+                 --weights bf16 takes it as it is stored",
+            );
+        }
+        Ok(model)
+    }
+
+    /// What the logs show, with the sizes that they leave out taken from `checkpoint`.
+    pub fn lookups(&self, checkpoint: Option<&Checkpoint>) -> Result<Lookups> {
+        let deployment = Deployment { assume_fp8: true, any_architecture: true, ..Deployment::default() };
+        let model = checkpoint.map(|checkpoint| checkpoint.layers(&deployment)).transpose()?;
+        server_log::read(&self.from_log, self.misses_only, model.as_ref())
     }
 
     fn deployment(&self) -> Deployment {
-        let Serving { tp, ep, fuse_shared, engine, weights, activations, pad_experts, any_architecture } = self.serving;
+        let Serving { tp, dp, ep, fuse_shared, replicate_shared, engine, weights, activations, .. } = self.serving;
         Deployment {
             tp,
+            dp,
             ep,
             fuse_shared,
-            pad_experts,
-            any_architecture,
+            replicate_shared,
+            pad_experts: self.serving.pad_experts,
+            any_architecture: self.serving.any_architecture,
+            assume_fp8: false,
             engine: match engine {
                 EngineName::Vllm => Engine::Vllm,
                 EngineName::Sglang => Engine::Sglang,
+                EngineName::Atom => Engine::Atom,
                 EngineName::Transformers => Engine::Transformers,
             },
             weights: weights.map(|weights| match weights {
-                Weights::Fp8 => WeightFormat::Fp8,
-                Weights::Mxfp4 => WeightFormat::Mxfp4,
-                Weights::Mxfp8 => WeightFormat::Mxfp8,
+                Weights::Fp8 => Scheme::Fp8,
+                Weights::Mxfp4 => Scheme::Mxfp4,
+                Weights::Mxfp8 => Scheme::Mxfp8,
+                Weights::Fp8Channel => Scheme::Fp8Channel,
+                Weights::Int4 => Scheme::Int { bits: 4, group: 32 },
+                Weights::Nvfp4 => Scheme::Nvfp4,
+                Weights::Bf16 => Scheme::Unquantized,
             }),
             activations: activations.map(|activations| match activations {
                 Activations::Fp8 => ActivationFormat::Fp8,
@@ -133,42 +174,4 @@ impl Source {
             layout: if self.preshuffle { WeightLayout::Preshuffled } else { WeightLayout::Plain },
         }
     }
-}
-
-/// The config's text, and what to call it in messages.
-fn config_text(model: &Path) -> Result<(PathBuf, String)> {
-    let is_local = model.exists() || model.parent().is_some_and(Path::is_dir);
-    let path = match model.to_str().and_then(hub::Name::parse).filter(|_| !is_local) {
-        None if model.is_dir() => model.join("config.json"),
-        None => model.to_owned(),
-        Some(name) => match name.cached() {
-            Some(path) => path,
-            None => return Ok((model.to_owned(), text::decode(model, name.download()?)?)),
-        },
-    };
-    text::read(&path).map(|text| (path, text))
-}
-
-/// Prints the model's assumptions, and names each layer that tilehone does not run.
-pub fn print_notes(model: &Model) {
-    model.notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
-    let refused = model.layers.iter().filter_map(|layer| Some((layer.name, layer.problem.as_ref().err()?.as_str())));
-    let mut by_reason: Vec<(&str, Vec<&str>)> = Vec::new();
-    for (name, reason) in refused.chain(model.left_out.iter().copied()) {
-        match by_reason.iter_mut().find(|(other, _)| *other == reason) {
-            Some((_, names)) => names.push(name),
-            None => by_reason.push((reason, vec![name])),
-        }
-    }
-    for (reason, names) in by_reason {
-        output::note(format_args!("note: not run by tilehone: {} ({reason})", names.join(", ")));
-    }
-}
-
-/// Refuses a model that leaves nothing to tune or to check.
-pub fn require_runnable(model: &Model) -> Result<()> {
-    if model.layers.iter().any(|layer| layer.problem.is_ok()) {
-        return Ok(());
-    }
-    Err(Error::Input("tilehone runs no layer of this model as it is stored; --weights names another format".into()))
 }

@@ -1,6 +1,6 @@
 //! `tilehone lookup`.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
@@ -22,9 +22,12 @@ pub struct Lookup {
     /// A CSV file with the family's key columns, and optionally gfx, cu_num and is_ep
     #[arg(long, value_name = "FILE", requires = "family")]
     queries: Option<PathBuf>,
-    /// The call passes an expert_mask, so AITER looks for one less than --topk
+    /// The call passes an expert_mask, so AITER at e404860 looks for one less than --topk
     #[arg(long, alias = "is_ep", conflicts_with = "queries")]
     is_ep: bool,
+    /// For an AMD target, the version of AITER's lookup: e404860 or later
+    #[arg(long, value_name = "VERSION", default_value_t)]
+    aiter_rules: amd::Rules,
     #[command(flatten)]
     target: TargetOptions,
     #[command(flatten)]
@@ -49,7 +52,11 @@ struct Found {
 struct Sources<'a> {
     paths: &'a [PathBuf],
     ours: OnceCell<Result<Tables>>,
-    amd: OnceCell<Result<amd::Tables>>,
+    /// AITER's tables under the rules that were asked for, and under the other rules.
+    amd: OnceCell<Result<[amd::Tables; 2]>>,
+    aiter_rules: amd::Rules,
+    /// The number of queries that the other rules answer differently.
+    disputed: Cell<usize>,
     warned: RefCell<HashSet<String>>,
     /// Whether answers need their explanations, which cost a search of every shape.
     explains: bool,
@@ -61,6 +68,8 @@ impl Lookup {
             paths: &self.tables.tables,
             ours: OnceCell::new(),
             amd: OnceCell::new(),
+            aiter_rules: self.aiter_rules,
+            disputed: Cell::new(0),
             warned: RefCell::default(),
             explains: self.queries.is_none(),
         };
@@ -110,6 +119,9 @@ impl Lookup {
             rows.push(query_cells(target, &query.key, query.expert_mask).into_iter().chain(found.cells));
         }
         rows.print(format)?;
+        if let disputed @ 2.. = sources.disputed.get() {
+            tracing::warn!("--aiter-rules {} answers {disputed} queries differently in all", self.aiter_rules.other());
+        }
         Ok(all_tuned.into())
     }
 
@@ -141,8 +153,16 @@ impl Sources<'_> {
     }
 
     fn find_amd(&self, target: &Target, key: &Key, expert_mask: bool) -> Result<Found> {
-        let tables = once(&self.amd, || amd_tables(self.paths))?;
+        let versions = [self.aiter_rules, self.aiter_rules.other()];
+        let load = || amd_tables(self.paths).map(|tables| versions.map(|rules| tables.under(rules)));
+        let [tables, other] = once(&self.amd, load)?;
         let found = tables.lookup(target, key, expert_mask);
+        if found.row != other.lookup(target, key, expert_mask).row
+            && self.disputed.replace(self.disputed.get() + 1) == 0
+        {
+            let answer = other.explain(target, key, expert_mask);
+            tracing::warn!("--aiter-rules {} answers differently: {answer}", other.rules());
+        }
         let replaced =
             found.row.and(found.refused).map(|(row, reason)| format!("AITER does not run {}: {reason}", row.origin));
         for warning in found.warning(key).into_iter().chain(replaced.filter(|_| !self.explains)) {
@@ -183,7 +203,7 @@ impl Sources<'_> {
             "kernelName" | "kernelName1" => json!(kernel.name),
             "kernelName2" => json!(kernel.name2),
             "libtype" => json!(kernel.libtype.name()),
-            "kernelId" => json!(kernels.catalog.entries().iter().position(|entry| entry.name == kernel.name)),
+            "kernelId" => json!(tilehone_core::kernel_id(&kernel.name)),
             "splitK" | "ksplit" => json!(entry.as_ref().map(|entry| entry.split_k)),
             "block_m" => json!(entry.as_ref().map(|entry| entry.block_m)),
             "run_1stage" => json!(u8::from(kernel.name2.is_none())),

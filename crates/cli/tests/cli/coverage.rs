@@ -6,8 +6,9 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 use tilehone_core::{GemmProblem, Problem, Target, WeightLayout};
+use tilehone_testing::shared_test;
 
-use crate::support::{Ran, run, shared, tilehone};
+use crate::support::{Ran, run, tilehone};
 
 const OURS: &str = "--gfx x86_avx2 --cu-num 3";
 const AMD: &str = "--gfx gfx950 --cu-num 256";
@@ -113,8 +114,64 @@ fn nothing_to_check_is_not_a_pass() {
 }
 
 #[test]
-fn kimi_is_covered_only_after_its_bring_up() {
-    let Some(bring_ups) = shared("bring-ups") else { return };
+fn a_layer_that_the_engine_quantises_despite_the_config_is_checked() {
+    let work = workspace();
+    let settings = r#", "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128],
+                        "modules_to_not_convert": ["mlp"]}}"#;
+    fs::write(work.path().join("config.json"), DENSE.replace('}', settings)).unwrap();
+    write_table(work.path(), &cpu_kernel(), ["1,384,128", "1,128,128"]);
+    let check = |flags| coverage(work.path(), &format!(". --max-tokens 1 --tables tables {OURS}{flags}"));
+    assert!(check("").exits(1).stdout.contains("mlp.down_proj"));
+    check(" --engine sglang").exits(0);
+    check(" --engine sglang --all-layers").exits(1);
+}
+
+#[test]
+fn a_16_bit_layer_with_no_row_in_aiters_tables_fails_only_on_request() {
+    let work = workspace();
+    let header = "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName";
+    let row = "gfx950,256,16,384,128,False,torch.bfloat16,torch.bfloat16,False,False,asm,0,0,1,k";
+    fs::write(work.path().join("tables/bf16_tuned_gemm.csv"), format!("{header}\n{row}\n")).unwrap();
+    let check =
+        |flags| coverage(work.path(), &format!(". --weights bf16 --max-tokens 16 --tables tables {AMD}{flags}"));
+    let ran = check(" -o none").exits(0);
+    assert!(ran.stdout.contains("1/4 16-bit or batched layers tuned"), "{}", ran.stdout);
+    assert_eq!(fs::read_dir(work.path().join("none")).unwrap().count(), 0);
+    assert_eq!(ranges(&check(" --format json").exits(0)).len(), 0);
+    assert_eq!(ranges(&check(" --format json --all-layers -o all").exits(1)), vec![json!([1, 16, "miss"]); 3]);
+    assert!(work.path().join("all/bf16_untuned_gemm.csv").is_file());
+}
+
+#[test]
+fn a_warning_says_where_aiters_other_rules_would_answer_differently() {
+    let work = workspace();
+    write_table(work.path(), &cpu_kernel(), ["16,384,128"]);
+    for command in ["coverage -i list.csv", "lookup --m 1 --n 384 --k 128"] {
+        let ask = |rules| {
+            let arguments = format!("{command} --tables tables {AMD}{rules}");
+            run(tilehone().current_dir(&work).args(arguments.split(' ')))
+        };
+        assert!(ask("").exits(0).stderr.contains("--aiter-rules later answers differently"));
+        assert!(ask(" --aiter-rules later").exits(1).stderr.contains("--aiter-rules e404860 answers differently"));
+    }
+    write_table(work.path(), &cpu_kernel(), ["1,384,128"]);
+    assert_eq!(coverage(work.path(), &format!("-i list.csv --tables tables {AMD}")).exits(0).stderr, "");
+}
+
+#[shared_test]
+fn kimi_as_published_has_an_answer_for_every_layer_on_gfx950(shared: &Path) {
+    let ran = coverage(shared, &format!("models/Kimi-K2.5 --tp 8 {AMD} --tables aiter/configs"));
+    let experts = ran.stdout.lines().find(|line| line.starts_with("experts: ")).expect(&ran.stdout);
+    assert!(experts.contains("model_dim=7168 inter_dim=256 expert=384 topk=8") && experts.contains("int4"));
+    for layer in ["attn.fused_qkv_a_proj", "attn.q_b_proj", "attn.o_proj", "mlp.down_proj", "shared.down_proj"] {
+        assert!(ran.stdout.contains(&format!("{layer} (not required): ")), "{layer}: {}", ran.stdout);
+    }
+    assert!(!ran.stderr.contains("not checked"), "{}", ran.stderr);
+}
+
+#[shared_test]
+fn kimi_is_covered_only_after_its_bring_up(shared: &Path) {
+    let bring_ups = shared.join("bring-ups");
     let model = "../models/Kimi-K2.5 --tp 2 --fuse-shared --weights mxfp4 --activations mxfp4";
     for source in ["-i kimi_tp2_untuned_fmoe.csv", model] {
         let before = coverage(&bring_ups, &format!("{source} {AMD} --tables kimi-tp2/before")).exits(1);

@@ -3,7 +3,9 @@
 mod aiter;
 mod coverage;
 mod frame;
+mod hub;
 mod released;
+mod server_logs;
 mod shapes;
 mod support;
 mod tables;

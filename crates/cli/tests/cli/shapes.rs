@@ -2,30 +2,27 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
 use std::path::Path;
 use std::process::Command;
 
 use tempfile::tempdir;
+use tilehone_testing::shared_test;
 
-use crate::support::{run, shared, tilehone};
+use crate::support::{run, tilehone};
 
 pub const CONFIG: &str = r#"{"architectures": ["MixtralForCausalLM"], "hidden_size": 256, "num_hidden_layers": 2,
     "num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128,
     "num_local_experts": 4, "num_experts_per_tok": 2}"#;
-const GEMMS: &str = "layer,N,K\nattn.qkv_proj,512,256\nattn.o_proj,256,256\n";
-const MISS: &str = "[aiter] shape is M:3, N:512, K:256, not found tuned config in \
-                    /tmp/aiter_configs/a8w8_blockscale_tuned_gemm.csv, will use default config!";
+pub const GEMMS: &str = "layer,N,K\nattn.qkv_proj,512,256\nattn.o_proj,256,256\n";
 
-fn shapes(folder: &Path, arguments: &str) -> Command {
+pub fn shapes(folder: &Path, arguments: &str) -> Command {
     let mut command = tilehone();
     command.current_dir(folder).env("HF_HUB_OFFLINE", "1").env("HF_HOME", folder).env_remove("HF_HUB_CACHE");
     command.arg("shapes").args(arguments.split(' '));
     command
 }
 
-fn utf16(text: &str) -> Vec<u8> {
+pub fn utf16(text: &str) -> Vec<u8> {
     format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
 }
 
@@ -39,18 +36,18 @@ fn expected(path: &Path) -> BTreeMap<(String, String), BTreeSet<String>> {
     rows
 }
 
-#[test]
-fn real_configs_give_exactly_the_expected_linear_layers() {
-    let Some(models) = shared("models") else { return };
+#[shared_test]
+fn real_configs_give_exactly_the_expected_linear_layers(shared: &Path) {
+    let models = shared.join("models");
     for ((model, tp), wanted) in expected(&models.join("expected.csv")) {
         let ran = run(&mut shapes(&models, &format!("{model} --tp {tp} --list gemm"))).exits(0);
         assert_eq!(ran.stdout.lines().skip(1).map(String::from).collect::<BTreeSet<_>>(), wanted, "{model} TP{tp}");
     }
 }
 
-#[test]
-fn real_configs_give_exactly_the_expected_experts() {
-    let Some(models) = shared("models") else { return };
+#[shared_test]
+fn real_configs_give_exactly_the_expected_experts(shared: &Path) {
+    let models = shared.join("models");
     for ((model, tp), wanted) in expected(&models.join("expected_moe.csv")) {
         let rows = |flag| run(&mut shapes(&models, &format!("{model} --tp {tp} --list moe{flag}"))).stdout;
         let found = ["", " --fuse-shared"].into_iter().filter_map(|flag| rows(flag).lines().nth(1).map(String::from));
@@ -58,15 +55,100 @@ fn real_configs_give_exactly_the_expected_experts() {
     }
 }
 
-#[test]
-fn kimis_config_gives_the_list_of_its_bring_up() {
-    let (Some(models), Some(list)) = (shared("models"), shared("bring-ups/kimi_tp2_untuned_fmoe.csv")) else { return };
+#[shared_test]
+fn kimis_config_gives_the_list_of_its_bring_up(shared: &Path) {
+    let (models, list) = (shared.join("models"), shared.join("bring-ups/kimi_tp2_untuned_fmoe.csv"));
     let work = tempdir().unwrap();
     let as_stored = run(shapes(&models, "Kimi-K2.5 --tp 2 -o").arg(work.path())).exits(2);
     assert!(as_stored.stderr.contains("experts (stored in INT4"), "{}", as_stored.stderr);
     let flags = "Kimi-K2.5 --tp 2 --fuse-shared --weights mxfp4 --activations mxfp4 -o";
     run(shapes(&models, flags).arg(work.path())).exits(0);
     assert_eq!(fs::read_to_string(work.path().join("untuned_fmoe.csv")).unwrap(), fs::read_to_string(list).unwrap());
+}
+
+#[shared_test]
+fn every_published_config_is_read_with_no_warning(shared: &Path) {
+    let entries = ["models", "configs"].into_iter().flat_map(|folder| fs::read_dir(shared.join(folder)).unwrap());
+    let models: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
+    assert!(models.len() >= 38);
+    for model in models {
+        let ran = run(shapes(shared, "--all-layers").arg(&model)).exits(0);
+        // This copy of Nemotron's settings lacks the field by which vLLM recognises them.
+        let warnings = usize::from(model.ends_with("NVIDIA-Nemotron-3-Super-120B-A12B-FP8"));
+        assert_eq!(ran.stderr.matches("warning").count(), warnings, "{model:?}: {}", ran.stderr);
+    }
+}
+
+#[shared_test]
+fn published_configs_have_their_engines_layers(shared: &Path) {
+    for (arguments, rows) in [
+        ("configs/Llama-3.1-70B-Instruct-FP8", &["attn.o_proj,N=8192 K=8192,not run,fp8_tensor,80"][..]),
+        ("configs/MiniMax-M2.7", &["attn.qkv_proj,N=8192 K=3072,fp8,", "inter_dim=1536 expert=256 topk=8"]),
+        ("configs/gemma-4-26B-A4B", &["mlp.down_proj,N=2816 K=2112,", "model_dim=2816 inter_dim=704 expert=128"]),
+        ("configs/Gemma-4-31B-IT-NVFP4", &["attn.qkv_proj,N=20480 K=5376,", "attn.o_proj,N=5376 K=16384,"]),
+        ("models/DeepSeek-V3 --tp 8 --ep 16", &["shared.gate_up_proj,N=4096 ", "shared.down_proj,N=7168 K=2048,"]),
+        ("models/DeepSeek-V4-Pro --tp 16", &["shared.gate_up_proj,N=512 ", "shared.down_proj,N=7168 K=256,"]),
+        ("models/Qwen3-235B-A22B-FP8 --tp 8", &["inter_dim=192 expert=128 topk=8,\"fp8, fp8 activations, silu\""]),
+        ("models/Llama-3.3-70B-Instruct --engine vllm", &["attn.o_proj,N=8192 K=8192,not run,bf16,80"]),
+    ] {
+        let found = run(&mut shapes(shared, &format!("{arguments} --format csv"))).exits(0).stdout;
+        rows.iter().for_each(|row| assert!(found.contains(row), "{arguments} lacks {row}:\n{found}"));
+    }
+}
+
+#[test]
+fn the_files_beside_a_config_give_its_formats() {
+    let work = tempdir().unwrap();
+    let write = |name, bytes: &[u8]| fs::write(work.path().join(name), bytes).unwrap();
+    let listed = || run(&mut shapes(work.path(), ". --format csv")).exits(0);
+    write("config.json", CONFIG.as_bytes());
+    write("hf_quant_config.json", br#"{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}"#);
+    assert!(listed().stdout.contains("attn.o_proj,N=256 K=256,not run,fp8_tensor,2\n"));
+
+    let header = br#"{"model.layers.1.self_attn.o_proj.weight": {"dtype": "BF16", "shape": [256, 256]}}"#;
+    write("model-1.safetensors", &[&(header.len() as u64).to_le_bytes()[..], header].concat());
+    write("model-2.safetensors", b"version https://git-lfs.github.com/spec/v1");
+    let ran = listed();
+    assert!(ran.stdout.contains("fp8_tensor,1\n") && ran.stdout.contains("not run,bf16,1\n"), "{}", ran.stdout);
+    assert!(ran.stderr.contains("model-2.safetensors: it is not a safetensors file"), "{}", ran.stderr);
+}
+
+#[test]
+fn the_last_line_gives_the_share_of_the_bytes() {
+    let work = tempdir().unwrap();
+    fs::write(work.path().join("config.json"), CONFIG).unwrap();
+    for (arguments, share) in [(".", "0.0%"), (". --weights fp8", "99.4%")] {
+        let printed = run(&mut shapes(work.path(), arguments)).exits(0).stdout;
+        assert!(printed.ends_with(&format!("\ntilehone runs {share} of the weight bytes that one token reads\n")));
+    }
+}
+
+#[test]
+fn a_tuned_table_is_never_taken_for_a_list() {
+    let work = tempdir().unwrap();
+    let table = "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName\ngfx950,256,1,64,128,ck,0,0,1,k\n";
+    fs::write(work.path().join("config.json"), CONFIG.replace("experts", "other")).unwrap();
+    fs::create_dir(work.path().join("out")).unwrap();
+    for (place, file) in [("rows.csv", "rows.csv"), ("out", "out/a8w8_blockscale_untuned_gemm.csv")] {
+        fs::write(work.path().join(file), table).unwrap();
+        let ran = run(&mut shapes(work.path(), &format!(". -o {place}"))).exits(2);
+        assert!(ran.stderr.contains(file) && ran.stderr.contains("tuned table"), "{}", ran.stderr);
+        assert_eq!(fs::read_to_string(work.path().join(file)).unwrap(), table);
+    }
+}
+
+#[test]
+fn a_configs_text_cannot_steer_the_terminal_or_start_a_line() {
+    let work = tempdir().unwrap();
+    let fields = r#"{"x_dim\u001b[2J\nforged": 3, "hidden_act": "\u001b\nforged",
+                     "quantization_config": {"quant_method": "=\u001b\nforged"},"#;
+    let config = CONFIG.replacen('{', fields, 1).replace("ForCausalLM", "\\u001b\\nforged");
+    fs::write(work.path().join("config.json"), config).unwrap();
+    for arguments in [".", ". --format csv", ". --weights fp8"] {
+        let ran = run(&mut shapes(work.path(), arguments)).exits(0);
+        let text = ran.stdout + &ran.stderr;
+        assert!(text.contains("forged") && !text.contains('\u{1b}') && !text.contains("\nforged"), "{text}");
+    }
 }
 
 #[test]
@@ -114,71 +196,5 @@ fn errors_name_the_file_and_the_field() {
     ] {
         let ran = run(&mut shapes(work.path(), arguments)).exits(2);
         assert!(ran.stderr.contains(wanted), "{arguments}: {}", ran.stderr);
-    }
-}
-
-#[test]
-fn a_name_is_found_in_the_hugging_face_cache() {
-    let work = tempdir().unwrap();
-    let repository = work.path().join("hub/models--owner--tiny");
-    for (path, text) in [("refs/main", "abc"), ("snapshots/abc/config.json", CONFIG)] {
-        fs::create_dir_all(repository.join(path).parent().unwrap()).unwrap();
-        fs::write(repository.join(path), text).unwrap();
-    }
-    assert_eq!(run(&mut shapes(work.path(), "owner/tiny --list gemm")).exits(0).stdout, GEMMS);
-}
-
-#[test]
-fn a_name_that_is_not_cached_is_downloaded() {
-    let work = tempdir().unwrap();
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = format!("http://{}", listener.local_addr().unwrap());
-    let hub = std::thread::spawn(move || {
-        let (mut stream, _) = listener.accept().unwrap();
-        let lines = BufReader::new(&stream).lines().map(Result::unwrap);
-        let request: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-        write!(stream, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{CONFIG}", CONFIG.len()).unwrap();
-        request
-    });
-    let mut command = shapes(work.path(), "owner/tiny@v2 --list gemm");
-    command.env_remove("HF_HUB_OFFLINE").envs([
-        ("HF_ENDPOINT", &*endpoint),
-        ("HF_TOKEN", "made-up"),
-        ("no_proxy", "*"),
-    ]);
-    assert_eq!(run(&mut command).exits(0).stdout, GEMMS);
-    let request = hub.join().unwrap();
-    assert_eq!(request[0], "GET /owner/tiny/resolve/v2/config.json HTTP/1.1");
-    assert!(request.contains(&"Authorization: Bearer made-up".into()), "{request:?}");
-}
-
-#[test]
-fn a_logs_shapes_go_to_their_families_lists() {
-    let work = tempdir().unwrap();
-    let hit = "shape is M:8, N:512, K:256, found padded_M: 16, N:512, K:256 is tuned on cu_num = 256 in \
-               a8w8_blockscale_tuned_gemm.csv , kernel name is k!";
-    let fp4 = MISS.replace("a8w8", "a4w4");
-    fs::write(work.path().join("log"), format!("(rank 0) {MISS}\n{MISS}\n{hit}\n{}\n{fp4}", &MISS[..40])).unwrap();
-    let read = |name: &str| fs::read_to_string(work.path().join(name)).unwrap();
-
-    let ran = run(&mut shapes(work.path(), "--from-log log -o all")).exits(0);
-    assert!(ran.stderr.contains("log:4: cannot read the lookup"), "{}", ran.stderr);
-    assert_eq!(read("all/a8w8_blockscale_untuned_gemm.csv"), "M,N,K\n3,512,256\n8,512,256\n");
-    assert_eq!(read("all/aiter/a4w4_blockscale_untuned_gemm.csv"), "M,N,K\n3,512,256\n");
-    run(&mut shapes(work.path(), "--from-log log --misses-only -o missed")).exits(0);
-    assert_eq!(read("missed/a8w8_blockscale_untuned_gemm.csv"), "M,N,K\n3,512,256\n");
-    run(&mut shapes(work.path(), "--from-log log --max-tokens 2 -o every")).exits(0);
-    assert_eq!(read("every/a8w8_blockscale_untuned_gemm.csv"), "M,N,K\n1,512,256\n2,512,256\n");
-}
-
-#[test]
-fn a_log_may_hold_other_encodings_binary_noise_and_endless_progress_bars() {
-    let work = tempdir().unwrap();
-    let bar = "\r 50%|#####     |".repeat((1 << 20) / 17 - 2);
-    for bytes in [utf16(MISS), [b"\0\xff\xfe\n", MISS.as_bytes()].concat(), format!("{bar}\r{MISS}{bar}").into_bytes()]
-    {
-        fs::write(work.path().join("log"), bytes).unwrap();
-        let ran = run(&mut shapes(work.path(), "--from-log log --list gemm")).exits(0);
-        assert_eq!(ran.stdout, "layer,N,K\na8w8_blockscale,512,256\n");
     }
 }

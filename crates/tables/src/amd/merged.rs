@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::OnceLock;
 
-use super::{Row, rules};
+use super::row::Row;
+use super::rules;
 use crate::tables::log_warning;
 use crate::{Key, Table};
 
@@ -63,7 +64,10 @@ fn index<'a>(tables: impl Iterator<Item = &'a Table>) -> Shapes {
 fn insert(shapes: &mut Shapes, mut row: Row) -> Option<String> {
     let shape = shapes.entry((row.target.cu_num, rules::index_shape(&row.key))).or_default();
     let rows = shape.entry(row.key.tokens()).or_default();
-    let Some(first) = rows.iter_mut().find(|other| (&other.target, &other.key) == (&row.target, &row.key)) else {
+    let has_its_key = |other: &&mut Row| {
+        (&other.target, &other.key) == (&row.target, &row.key) && other.scale_block() == row.scale_block()
+    };
+    let Some(first) = rows.iter_mut().find(has_its_key) else {
         rows.push(row);
         return None;
     };

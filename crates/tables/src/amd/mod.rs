@@ -1,97 +1,23 @@
 //! What AITER will do with its tables on an AMD GPU.
 
 mod merged;
+mod row;
 mod rules;
 
 use std::collections::{BTreeSet, HashMap};
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tilehone_core::{Result, Target};
 
 use self::merged::{ByTokens, Merged};
-pub use self::rules::{default_libtype, padded_tokens};
+pub use self::row::Row;
+use self::row::USUAL_SCALE_BLOCK;
+pub use self::rules::{Rules, Step, default_libtype, padded_tokens};
 pub(crate) use self::rules::{is_reachable, number_after};
-use crate::cell::same_name;
 use crate::discover::{MODEL_FOLDER, is_base_file};
-use crate::text::printable;
-use crate::{Family, Key, NearMiss, Origin, Span, Table, TableRow, discover, lookup, paths_from_env, sheet};
-
-/// How AITER's lookup ends.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Step {
-    /// A row has the query's token count.
-    Exact,
-    /// GEMM: M rounded up to a multiple of 16, 32, 64 or 128.
-    Fine,
-    /// GEMM: M rounded up to a power of two, or 8192 for a large M and N.
-    Coarse,
-    /// MoE: the token count as [`padded_tokens`] gives it.
-    Padded,
-    /// MoE: the row for 32768 tokens, in the absence of one for 131072.
-    Tier,
-    /// MoE: a row was found, but its kernels cannot serve the call.
-    Discarded,
-    /// No row: a default kernel runs.
-    Miss,
-}
-
-impl Step {
-    /// The name in outputs.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Exact => "exact",
-            Self::Fine => "fine",
-            Self::Coarse => "coarse",
-            Self::Padded => "padded",
-            Self::Tier => "tier",
-            Self::Discarded => "discarded",
-            Self::Miss => "miss",
-        }
-    }
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
-    }
-}
-
-/// A row for an AMD GPU.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Row {
-    /// The device. An empty `gfx` matches any.
-    pub target: Target,
-    /// The problem.
-    pub key: Key,
-    /// Microseconds per call, if the row holds a valid time.
-    pub us: Option<f64>,
-    /// The file and line.
-    pub origin: Origin,
-    columns: Arc<[String]>,
-    /// The cells as one CSV record, which takes far less memory than a string for each.
-    record: String,
-}
-
-impl Row {
-    fn new(row: TableRow<'_>, columns: &Arc<[String]>) -> Self {
-        let (us, origin, record) = (row.us(), row.origin(), sheet::join(&row.record.cells, b','));
-        Self { target: row.target, key: row.key, us, origin, columns: columns.clone(), record }
-    }
-
-    /// The cell in a column, if the row's table has it.
-    pub fn get(&self, column: &str) -> Option<String> {
-        let index = self.columns.iter().position(|name| same_name(name, column))?;
-        Some(sheet::split(&self.record, b',').get(index).map(|cell| cell.to_string()).unwrap_or_default())
-    }
-
-    /// The names of its kernels.
-    pub fn kernels(&self) -> Vec<String> {
-        let names = self.key.family().kernel_columns().iter().filter_map(|column| self.get(column));
-        names.filter(|name| !matches!(name.as_str(), "" | "Null")).collect()
-    }
-}
+use crate::escape::{printable, shown};
+use crate::{Family, Key, NearMiss, Span, Table, discover, lookup, paths_from_env};
 
 /// The answer to a lookup.
 #[derive(Debug, Clone, PartialEq)]
@@ -130,8 +56,9 @@ impl Lookup<'_> {
 /// logged, when it is first looked up.
 #[derive(Debug, Clone, Default)]
 pub struct Tables {
-    families: HashMap<Family, Merged>,
+    families: Arc<HashMap<Family, Merged>>,
     files: Vec<PathBuf>,
+    rules: Rules,
 }
 
 impl Tables {
@@ -151,7 +78,7 @@ impl Tables {
             if paths.iter().any(|path| path.as_ref() == file) {
                 tables.push(Table::read(&file)?);
             } else if !is_base_file(&file) && file.with_file_name(MODEL_FOLDER).is_dir() {
-                tracing::warn!("{} is not read: AITER looks for it in {MODEL_FOLDER}/", file.display());
+                tracing::warn!("{} is not read: AITER looks for it in {MODEL_FOLDER}/", shown(&file));
             } else {
                 tables.extend(Table::read(&file).inspect_err(|error| tracing::warn!("{error}; the file is skipped")));
             }
@@ -165,9 +92,20 @@ impl Tables {
         let layer = self.files.len();
         for table in tables {
             self.files.push(table.sheet().path().to_owned());
-            self.families.entry(table.family()).or_default().push(layer, table);
+            Arc::make_mut(&mut self.families).entry(table.family()).or_default().push(layer, table);
         }
         self
+    }
+
+    /// The same rows, looked up by these rules. The rows are shared, not copied.
+    #[must_use]
+    pub fn under(&self, rules: Rules) -> Self {
+        Self { rules, ..self.clone() }
+    }
+
+    /// The rules of lookup.
+    pub fn rules(&self) -> Rules {
+        self.rules
     }
 
     /// The files that were read.
@@ -177,10 +115,9 @@ impl Tables {
 
     /// What AITER does for a call with this key, given shuffled weights, no bias, and FlyDSL.
     ///
-    /// With `expert_mask`, the key's `topk` counts the always-masked column that callers append, and AITER looks for
-    /// one less.
+    /// With `expert_mask`, the key's `topk` is the width of the call's `topk_ids`. See [`Rules::key_sought`].
     pub fn lookup(&self, target: &Target, key: &Key, expert_mask: bool) -> Lookup<'_> {
-        self.shape(target, key, expert_mask).map_or(Lookup::MISS, |rows| find(rows, target, key, expert_mask))
+        self.shape(target, key, expert_mask).map_or(Lookup::MISS, |rows| self.find(rows, target, key, expert_mask))
     }
 
     fn shape(&self, target: &Target, key: &Key, expert_mask: bool) -> Option<&ByTokens> {
@@ -188,7 +125,7 @@ impl Tables {
         self.families
             .get(&key.family())?
             .shapes()
-            .get(&(cu_num, rules::index_shape(&rules::as_asked(key, expert_mask)?)))
+            .get(&(cu_num, rules::index_shape(&self.rules.key_sought(key, expert_mask)?)))
     }
 
     /// The answer for `key`'s shape at every token count from 1 to `most`.
@@ -196,13 +133,13 @@ impl Tables {
         let rows = self.shape(target, key, expert_mask);
         let starts = rules::turning_points(rows.into_iter().flat_map(|rows| rows.keys().copied()));
         lookup::spans(starts, most, |tokens| {
-            rows.map_or(Lookup::MISS, |rows| find(rows, target, &key.with_tokens(tokens), expert_mask))
+            rows.map_or(Lookup::MISS, |rows| self.find(rows, target, &key.with_tokens(tokens), expert_mask))
         })
     }
 
     /// The row whose key is most like the one that AITER looks for, and the columns that differ.
     pub fn nearest(&self, target: &Target, key: &Key, expert_mask: bool) -> Option<NearMiss> {
-        let wanted = rules::as_asked(key, expert_mask)?;
+        let wanted = self.rules.key_sought(key, expert_mask)?;
         let wanted = if key.family().is_moe() { wanted.with_tokens(padded_tokens(key.tokens())) } else { wanted };
         let is_block_scale = |family| matches!(family, Family::Blockscale | Family::BlockscalePreshuffled);
         let is_kin = |family| family == key.family() || (is_block_scale(family) && is_block_scale(key.family()));
@@ -226,7 +163,7 @@ impl Tables {
                 format!("{kernels} from the row{tokens} ({})", row.origin).trim_start().to_owned()
             }
             (None, None) => {
-                let tried: BTreeSet<usize> = rules::tries(key).into_iter().map(|(_, tokens)| tokens).collect();
+                let tried: BTreeSet<usize> = self.rules.tries(key).into_iter().map(|(_, tokens)| tokens).collect();
                 let tried: Vec<String> = tried.iter().map(usize::to_string).collect();
                 let tried = column.map(|column| format!(" at {column}={}", tried.join(" or "))).unwrap_or_default();
                 let near = self.nearest(target, key, expert_mask).map(|near| near.to_string());
@@ -235,22 +172,28 @@ impl Tables {
         };
         format!("{key} on {target}: {}, {outcome}", found.step)
     }
-}
 
-fn find<'a>(by_tokens: &'a ByTokens, target: &Target, key: &Key, expert_mask: bool) -> Lookup<'a> {
-    for (step, tokens) in rules::tries(key) {
-        let rows = by_tokens.get(&tokens).into_iter().flatten();
-        let mut rows = rows.filter(|row| row.target.gfx == target.gfx || row.target.gfx.is_empty());
-        let Some(row) = rows.next() else { continue };
-        if key.family() != Family::Fmoe {
-            return Lookup { step, row: Some(row), ..Lookup::MISS };
+    fn find<'a>(&self, by_tokens: &'a ByTokens, target: &Target, key: &Key, expert_mask: bool) -> Lookup<'a> {
+        let is_later = self.rules == Rules::Later;
+        let competes = |row: &&Row| {
+            (row.target.gfx == target.gfx || row.target.gfx.is_empty())
+                && !(is_later && key.family() == Family::MxscaleBatched && row.scale_block() != USUAL_SCALE_BLOCK)
+        };
+        for (step, tokens) in self.rules.tries(key) {
+            let rows = by_tokens.get(&tokens).into_iter().flatten().filter(competes);
+            let Some(first) = rows.clone().next() else { continue };
+            if key.family() != Family::Fmoe {
+                return Lookup { step, row: Some(first), ..Lookup::MISS };
+            }
+            let own = rows.clone().find(|row| row.key.get("act_type") == key.get("act_type"));
+            let row = own.filter(|_| is_later).unwrap_or(first);
+            if let Some(reason) = rules::reason_to_discard(row, target, key, expert_mask) {
+                return Lookup { step: Step::Discarded, refused: Some((row, reason)), ..Lookup::MISS };
+            }
+            let shadowed = own.filter(|&own| !std::ptr::eq(own, row));
+            let refused = rules::reason_to_replace(row).map(|why| (row, why));
+            return Lookup { step, row: Some(row), shadowed, refused };
         }
-        if let Some(reason) = rules::reason_to_discard(row, target, key, expert_mask) {
-            return Lookup { step: Step::Discarded, refused: Some((row, reason)), ..Lookup::MISS };
-        }
-        let is_own = |row: &&Row| row.key.get("act_type") == key.get("act_type");
-        let shadowed = if is_own(&row) { None } else { rows.find(is_own) };
-        return Lookup { step, row: Some(row), shadowed, refused: rules::reason_to_replace(row).map(|why| (row, why)) };
+        Lookup::MISS
     }
-    Lookup::MISS
 }

@@ -1,13 +1,143 @@
 //! AITER's arithmetic: the keys that it tries, and the rows that it will not run.
 
+use std::fmt;
+use std::str::FromStr;
+
 use tilehone_core::Target;
 
-use super::{Row, Step};
+use super::row::Row;
 use crate::{Family, Key};
 
 /// MoE token counts from here up to [`TOP_TIER`] share one row.
 const MIDDLE_TIER: usize = 32768;
 const TOP_TIER: usize = 131_072;
+
+/// How AITER's lookup ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Step {
+    /// A row has the query's token count.
+    Exact,
+    /// GEMM: M rounded up to a multiple of 16, 32, 64 or 128.
+    Fine,
+    /// GEMM: M rounded up to a power of two, or 8192 for a large M and N.
+    Coarse,
+    /// MoE: the token count as [`padded_tokens`] gives it.
+    Padded,
+    /// MoE: the row for 32768 tokens, in the absence of one for 131072.
+    Tier,
+    /// MoE: a row was found, but its kernels cannot serve the call.
+    Discarded,
+    /// No row: a default kernel runs.
+    Miss,
+}
+
+impl Step {
+    /// The name in outputs.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Exact => "exact",
+            Self::Fine => "fine",
+            Self::Coarse => "coarse",
+            Self::Padded => "padded",
+            Self::Tier => "tier",
+            Self::Discarded => "discarded",
+            Self::Miss => "miss",
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// A version of AITER's lookup.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rules {
+    /// The rules of commit e404860.
+    #[default]
+    E404860,
+    /// The rules of later versions. These pad an M under 16 to a power of two, take `topk` as it is under expert
+    /// parallelism, prefer a row with the call's own activation, and key batched MX rows on `w_scale_block`.
+    Later,
+}
+
+impl Rules {
+    /// The other version.
+    #[must_use]
+    pub const fn other(self) -> Self {
+        match self {
+            Self::E404860 => Self::Later,
+            Self::Later => Self::E404860,
+        }
+    }
+
+    /// Whether a call with an `expert_mask` is taken to end in a column that is always masked, which the key omits.
+    pub const fn expects_masked_column(self) -> bool {
+        matches!(self, Self::E404860)
+    }
+
+    /// The key that AITER forms from a call, but for its token count. There is none if no expert is left.
+    pub fn key_sought(self, key: &Key, expert_mask: bool) -> Option<Key> {
+        let mut key = key.clone();
+        if key.get("q_type") == Some("QuantType.per_128x128") {
+            key = key.with("q_type", "QuantType.per_1x128").ok()?;
+        }
+        if let Some(topk) = key.size("topk").filter(|_| expert_mask && self.expects_masked_column()) {
+            key = key.with("topk", &(topk - 1).to_string()).ok()?;
+        }
+        Some(key)
+    }
+
+    /// The token counts to try, in order. The first that has a row wins.
+    pub(super) fn tries(self, key: &Key) -> Vec<(Step, usize)> {
+        use Family::{
+            A4w4, A8w8, A8w8Preshuffled, Bf16, Blockscale, BlockscalePreshuffled, Fhmoe, Fmoe, MxscaleBatched,
+        };
+
+        let m = key.tokens();
+        match key.family() {
+            Blockscale | BlockscalePreshuffled | A8w8 | A8w8Preshuffled | A4w4 | Bf16 | MxscaleBatched => {
+                let grain = match m {
+                    ..16 if self == Self::Later => m.next_power_of_two(),
+                    ..=256 => 16,
+                    257..=1024 => 32,
+                    1025..=4096 => 64,
+                    4097.. => 128,
+                };
+                let coarse =
+                    if m > 8192 && key.size("N").or(key.size("n")) > Some(4096) { 8192 } else { m.next_power_of_two() };
+                vec![(Step::Exact, m), (Step::Fine, m.next_multiple_of(grain)), (Step::Coarse, coarse)]
+            }
+            Fmoe | Fhmoe => {
+                let padded = padded_tokens(m);
+                let first = (if padded == m { Step::Exact } else { Step::Padded }, padded);
+                if padded == TOP_TIER { vec![first, (Step::Tier, MIDDLE_TIER)] } else { vec![first] }
+            }
+            _ => vec![(Step::Exact, m)],
+        }
+    }
+}
+
+impl fmt::Display for Rules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::E404860 => "e404860",
+            Self::Later => "later",
+        })
+    }
+}
+
+impl FromStr for Rules {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let is_named = |rules: &Self| rules.to_string().eq_ignore_ascii_case(text);
+        [Self::E404860, Self::Later].into_iter().find(is_named).ok_or("the rules are `e404860` or `later`")
+    }
+}
 
 /// The token count that AITER looks for when a MoE is called with `tokens`.
 pub const fn padded_tokens(tokens: usize) -> usize {
@@ -23,32 +153,6 @@ pub(crate) const fn is_reachable(tokens: usize) -> bool {
     padded_tokens(tokens) == tokens
 }
 
-/// The token counts to try, in order. The first that has a row wins.
-pub(super) fn tries(key: &Key) -> Vec<(Step, usize)> {
-    use Family::{A4w4, A8w8, A8w8Preshuffled, Bf16, Blockscale, BlockscalePreshuffled, Fhmoe, Fmoe, MxscaleBatched};
-
-    let m = key.tokens();
-    match key.family() {
-        Blockscale | BlockscalePreshuffled | A8w8 | A8w8Preshuffled | A4w4 | Bf16 | MxscaleBatched => {
-            let grain = match m {
-                ..=256 => 16,
-                257..=1024 => 32,
-                1025..=4096 => 64,
-                4097.. => 128,
-            };
-            let coarse =
-                if m > 8192 && key.size("N").or(key.size("n")) > Some(4096) { 8192 } else { m.next_power_of_two() };
-            vec![(Step::Exact, m), (Step::Fine, m.next_multiple_of(grain)), (Step::Coarse, coarse)]
-        }
-        Fmoe | Fhmoe => {
-            let padded = padded_tokens(m);
-            let first = (if padded == m { Step::Exact } else { Step::Padded }, padded);
-            if padded == TOP_TIER { vec![first, (Step::Tier, MIDDLE_TIER)] } else { vec![first] }
-        }
-        _ => vec![(Step::Exact, m)],
-    }
-}
-
 /// Every token count at which the answer can change, given those that have rows.
 pub(super) fn turning_points(tuned: impl Iterator<Item = usize>) -> Vec<usize> {
     let mut points = vec![257, 1025, 4097, 8193, MIDDLE_TIER, TOP_TIER];
@@ -57,18 +161,6 @@ pub(super) fn turning_points(tuned: impl Iterator<Item = usize>) -> Vec<usize> {
         points.extend([15, 31, 63, 127].map(|padding| m.saturating_sub(padding)));
     }
     points
-}
-
-/// The key that AITER forms from a call, but for its token count. There is none if no expert is left.
-pub(super) fn as_asked(key: &Key, expert_mask: bool) -> Option<Key> {
-    let mut key = key.clone();
-    if key.get("q_type") == Some("QuantType.per_128x128") {
-        key = key.with("q_type", "QuantType.per_1x128").ok()?;
-    }
-    if let Some(topk) = key.size("topk").filter(|_| expert_mask) {
-        key = key.with("topk", &(topk - 1).to_string()).ok()?;
-    }
-    Some(key)
 }
 
 /// What rows must share to compete for a call. A MoE's activation is no part of it.

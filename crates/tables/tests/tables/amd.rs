@@ -1,6 +1,6 @@
 //! AITER's rules, on tables small enough to read.
 
-use tilehone_tables::amd::{Step, Tables};
+use tilehone_tables::amd::{Rules, Step, Tables};
 use tilehone_tables::{Family, Key};
 
 use crate::support::*;
@@ -55,6 +55,32 @@ fn rows_that_aiter_drops_discards_or_replaces_are_not_tuned() {
     assert_eq!(at(2, 10, true), (Step::Discarded, false));
     assert_eq!(at(2, 1, true), (Step::Miss, false));
     assert_eq!(at(4, 9, false), (Step::Exact, false));
+}
+
+#[test]
+fn the_later_rules_pad_few_tokens_less_keep_topk_and_prefer_the_calls_activation() {
+    let gfx950 = target("gfx950", 256);
+    let lines = [4, 16].map(|m| line_on("gfx950,256", m, "ck_a", "9"));
+    let gemms = Tables::default().with_tables(table(GEMM_FILE, gemm_text(&lines)));
+    let experts = moe_tables(&[(8, "Gelu", "gelu1,b,"), (8, "Silu", "silu1,b,")]);
+    let answers = |rules| {
+        let (gemms, experts) = (gemms.under(rules), experts.under(rules));
+        let row_for = |m| gemms.lookup(&gfx950, &Key::from(&gemm(m)), false).row.map(|row| row.key.tokens());
+        let kernel = |topk| experts.lookup(&gfx950, &moe_key(8, topk), true).row.map(|row| row.kernels().remove(0));
+        ([3, 5, 9].map(row_for), [9, 10].map(kernel))
+    };
+    assert_eq!(answers(Rules::E404860), ([Some(16); 3], [None, Some("gelu1".into())]));
+    assert_eq!(answers(Rules::Later), ([Some(4), None, Some(16)], [Some("silu1".into()), None]));
+}
+
+#[test]
+fn the_later_rules_key_batched_rows_on_the_block_of_their_scales() {
+    let text = "gfx,b,m,n,k,w_scale_block,libtype,kernelId,splitK,us,kernelName\n\
+                gfx950,2,16,1024,4096,32x32,opus,0,0,1,small\ngfx950,2,16,1024,4096,128x128,opus,0,0,2,usual\n";
+    let tables = Tables::default().with_tables(table("batched_gemm_a8w8_blockscale_mxscale_tuned.csv", text));
+    let key = Key::new(Family::MxscaleBatched, ["2", "16", "1024", "4096"]).unwrap();
+    let kernels = |rules| tables.under(rules).lookup(&target("gfx950", 256), &key, false).row.unwrap().kernels();
+    assert_eq!([Rules::E404860, Rules::Later].map(kernels), [["small"], ["usual"]]);
 }
 
 #[test]

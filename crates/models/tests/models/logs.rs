@@ -78,6 +78,26 @@ fn examples() -> Vec<(String, String)> {
             lines.push((line, format!("{family} {cells} {outcome}")));
         }
     }
+    let folder = "/opt/engine/configs";
+    let device = "device_name=NVIDIA_H200,dtype=fp8_w8a8";
+    for block in ["[128,128]", "[128, 128]"] {
+        let gemm = format!("{folder}/N=7168,K=2048,{device},block_shape={block}.json");
+        let moe = format!("{folder}/E=256,N=192,{device},block_shape={block}.json");
+        let warning = "Performance might be sub-optimal! Config file not found at";
+        for (line, wanted) in [
+            (format!("Using default W8A8 Block FP8 kernel config. {warning} {gemm}"), "7168,2048 miss"),
+            (format!("Using configuration from {gemm} for W8A8 Block FP8 kernel."), "7168,2048 hit"),
+        ] {
+            lines.push((line, format!("a8w8_blockscale_tuned_gemm {wanted}")));
+        }
+        for (line, outcome) in [
+            (format!("Using default MoE config. {warning} {moe}"), "miss"),
+            (format!("Using default MoE kernel config. {warning} {moe}, you can create them with a script"), "miss"),
+            (format!("Using MoE kernel config from {moe}."), "hit"),
+        ] {
+            lines.push((line, format!("tuned_fmoe 192,256 {outcome}")));
+        }
+    }
     lines
 }
 
@@ -112,6 +132,24 @@ fn other_lines_say_nothing() {
 fn a_table_of_no_family_is_pointed_out() {
     let found = parse_log_line("shape is M:1, N:2, K:3, not found tuned config in /x/my.csv, will use default config!");
     assert_eq!(found[0].as_ref().unwrap().unfamiliar_table.as_deref(), Some("my.csv"));
+}
+
+#[test]
+fn a_lookup_of_another_family_is_not_filed_under_one_of_ours() {
+    for (line, named) in [
+        (
+            "shape is M:1, N:2, K:3, not found tuned config in /x/a8w8_blockscale_mxscale_bpreshuffle_tuned_gemm.csv, \
+             will use default config!",
+            "`a8w8_blockscale_mxscale_bpreshuffle_tuned_gemm.csv` is a table of a family",
+        ),
+        (
+            "Config file not found at /x/N=64,K=128,device_name=H,dtype=int8_w8a8,block_shape=[128,128].json",
+            "is for a GEMM that is not FP8 in 128x128 blocks",
+        ),
+    ] {
+        let error = parse_log_line(line).remove(0).unwrap_err().to_string();
+        assert!(error.contains(named), "{error}");
+    }
 }
 
 #[test]

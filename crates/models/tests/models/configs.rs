@@ -1,50 +1,13 @@
 //! The rules that turn a config into layers.
 
+use std::collections::BTreeSet;
+
 use proptest::prelude::*;
 use serde_json::{Value, json};
 use tilehone_core::{Activation, ActivationFormat, Dtype, Problem, WeightFormat};
-use tilehone_models::{Config, Deployment, Engine, Model, Shape};
+use tilehone_models::{Config, Deployment, Engine, Scheme, Shape};
 
-fn dense() -> Value {
-    json!({"architectures": ["MistralForCausalLM"], "hidden_size": 1024, "num_hidden_layers": 4,
-           "num_attention_heads": 16, "num_key_value_heads": 2, "intermediate_size": 3072})
-}
-
-fn latent() -> Value {
-    json!({"model_type": "deepseek_v9", "hidden_size": 1024, "num_hidden_layers": 4, "num_attention_heads": 16,
-           "q_lora_rank": 384, "kv_lora_rank": 256, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 48,
-           "first_k_dense_replace": 1, "intermediate_size": 4096, "moe_intermediate_size": 576,
-           "n_routed_experts": 32, "n_shared_experts": 1, "num_experts_per_tok": 4,
-           "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})
-}
-
-fn with(mut config: Value, changes: Value) -> Value {
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-    config
-}
-
-fn layers(config: &Value, deployment: Deployment) -> Result<Model, String> {
-    Config::parse(&config.to_string()).and_then(|config| config.layers(&deployment)).map_err(|e| e.to_string())
-}
-
-fn tp(tp: usize) -> Deployment {
-    Deployment { tp, ..Deployment::default() }
-}
-
-fn listing(config: &Value, deployment: Deployment) -> Vec<String> {
-    layers(config, deployment).unwrap().layers.iter().map(|layer| format!("{} {}", layer.name, layer.shape)).collect()
-}
-
-fn experts(config: &Value, deployment: Deployment) -> tilehone_core::MoeProblem {
-    match layers(config, deployment).unwrap().layers.pop().unwrap().problem {
-        Ok(Problem::Moe(problem)) => problem,
-        other => panic!("the last layer is {other:?}"),
-    }
-}
-
-fn not_run(config: &Value, deployment: Deployment) -> Vec<&'static str> {
-    layers(config, deployment).unwrap().layers.iter().filter(|l| l.problem.is_err()).map(|l| l.name).collect()
-}
+use crate::support::*;
 
 #[test]
 fn kv_heads_are_duplicated_once_ranks_outnumber_them() {
@@ -76,7 +39,7 @@ fn latent_attention_without_a_query_rank_projects_queries_directly() {
 #[test]
 fn expert_parallel_ranks_hold_whole_experts_and_the_fused_shared_one() {
     let deployment = Deployment { ep: 4, fuse_shared: true, ..tp(4) };
-    let found = listing(&latent(), deployment);
+    let found = listing(&latent(), deployment.clone());
     assert_eq!(found.last().unwrap(), "experts model_dim=1024 inter_dim=576 expert=9 topk=5");
     assert!(!found.iter().any(|layer| layer.starts_with("shared.")));
     assert_eq!(experts(&latent(), Deployment { engine: Engine::Sglang, tp: 8, ..deployment }).inter_dim, 288);
@@ -84,41 +47,21 @@ fn expert_parallel_ranks_hold_whole_experts_and_the_fused_shared_one() {
 
 #[test]
 fn mx_experts_are_cut_between_groups_and_padded_on_request() {
-    let deployment = Deployment { weights: Some(WeightFormat::Mxfp4), ..tp(4) };
+    let deployment = Deployment { weights: Some(Scheme::Mxfp4), ..tp(4) };
     assert_eq!(experts(&latent(), tp(4)).inter_dim, 144);
-    assert_eq!(experts(&latent(), deployment).inter_dim, 160);
+    assert_eq!(experts(&latent(), deployment.clone()).inter_dim, 160);
     assert_eq!(experts(&latent(), Deployment { pad_experts: 256, ..deployment }).inter_dim, 256);
 }
 
 #[test]
 fn formats_come_from_the_config() {
-    let quark = json!({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32}}});
+    let quark = json!({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "fp4", "group_size": 32},
+                       "input_tensors": {"dtype": "fp4", "group_size": 32}}});
     let problem = experts(&with(latent(), json!({"quantization_config": quark, "torch_dtype": "float16"})), tp(1));
     assert_eq!((problem.weights, problem.activations), (WeightFormat::Mxfp4, ActivationFormat::Mxfp8));
     assert_eq!(problem.dtype, Dtype::F16);
     assert_eq!(experts(&with(latent(), json!({"expert_dtype": "fp4"})), tp(1)).weights, WeightFormat::Mxfp4);
     assert_eq!(experts(&with(latent(), json!({"model_type": "gpt_oss"})), tp(1)).activation, Activation::Swiglu);
-}
-
-#[test]
-fn modules_that_the_checkpoint_keeps_wide_are_named_and_not_run() {
-    let excluding = |patterns: Value| {
-        let quantization = with(latent()["quantization_config"].clone(), json!({"modules_to_not_convert": patterns}));
-        with(latent(), json!({"quantization_config": quantization}))
-    };
-    assert_eq!(not_run(&excluding(json!(["model.layers.*.self_attn.o_proj"])), tp(1)), ["attn.o_proj"]);
-    assert_eq!(not_run(&excluding(json!(["re:.*shared_experts.*"])), tp(1)).len(), 2);
-    assert_eq!(not_run(&excluding(json!(["model.layers.0.mlp"])), tp(1)), ["mlp.gate_up_proj", "mlp.down_proj"]);
-    assert!(not_run(&excluding(json!(["gate", "model.layers.0.self_attn"])), tp(1)).is_empty());
-    let all_fp8 = Deployment { weights: Some(WeightFormat::Fp8), ..tp(1) };
-    assert!(not_run(&excluding(json!(["self_attn"])), all_fp8).is_empty());
-}
-
-#[test]
-fn other_formats_are_not_run() {
-    for quantization in [json!({"quant_method": "awq"}), json!({"quant_method": "fp8"})] {
-        assert_eq!(not_run(&with(dense(), json!({"quantization_config": quantization})), tp(1)).len(), 4);
-    }
 }
 
 #[test]
@@ -173,7 +116,7 @@ fn pythons_non_finite_numbers_are_read_past_but_are_no_sizes() {
 
 #[test]
 fn token_counts_are_the_powers_of_two_that_cover_the_maximum() {
-    let mut layer = layers(&dense(), tp(1)).unwrap().layers.remove(0);
+    let mut layer = layers(&latent(), tp(1)).unwrap().layers.remove(0);
     let counts =
         |layer: &tilehone_models::Layer, most| layer.problems(most).iter().map(Problem::tokens).collect::<Vec<_>>();
     assert_eq!(counts(&layer, 1), [1]);
@@ -181,6 +124,46 @@ fn token_counts_are_the_powers_of_two_that_cover_the_maximum() {
     layer.rows_per_token = 4;
     assert_eq!(counts(&layer, 2), [1, 2, 4, 8]);
     assert_eq!(counts(&layer, 32768).last(), Some(&32768));
+}
+
+#[test]
+fn a_field_that_is_zero_or_empty_announces_nothing() {
+    let unused = json!({"shared_intermediate_size": 0, "hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0,
+                        "attn_type_list": [1, 1, 1, 1], "mamba_d_state": null, "linear_attn_config": {}});
+    assert_eq!(layers(&with(dense(), unused), tp(2)).unwrap(), layers(&dense(), tp(2)).unwrap());
+}
+
+#[test]
+fn gemmas_global_layers_have_sizes_of_their_own() {
+    let kind = |layer: usize| if layer % 6 == 5 { "full_attention" } else { "sliding_attention" };
+    let gemma = json!({"model_type": "gemma4", "hidden_size": 5376, "num_hidden_layers": 12, "intermediate_size": 21504,
+                       "num_attention_heads": 32, "head_dim": 256, "num_key_value_heads": 16, "global_head_dim": 512,
+                       "num_global_key_value_heads": 4, "attention_k_eq_v": true,
+                       "layer_types": (0..12).map(kind).collect::<Vec<_>>()});
+    let model = layers(&gemma, tp(1)).unwrap();
+    let found: Vec<_> = model.layers[..4].iter().map(|layer| format!("{} x{}", layer.shape, layer.count)).collect();
+    assert_eq!(found, ["N=16384 K=5376 x10", "N=5376 K=8192 x10", "N=20480 K=5376 x2", "N=5376 K=16384 x2"]);
+    assert_eq!(model.warnings, [""; 0]);
+}
+
+#[test]
+fn single_layers_may_override_sizes() {
+    let found = listing(&with(dense(), json!({"per_layer_config": {"2": {"intermediate_size": 512}}})), tp(1));
+    assert_eq!(found[4..], ["mlp.gate_up_proj N=1024 K=1024", "mlp.down_proj N=1024 K=512"]);
+}
+
+#[test]
+fn a_size_that_no_rule_reads_is_named() {
+    let model = layers(&with(dense(), json!({"side_head_dim": 96, "sliding_window_size": 128})), tp(1)).unwrap();
+    assert_eq!(model.warnings, ["no rule reads `side_head_dim`, so layers may be missing or have other sizes"]);
+    assert!(model.notes[0].contains("not been checked against an engine's model of \"MistralForCausalLM\""));
+}
+
+#[test]
+fn the_docs_list_the_checked_architectures() {
+    let page = include_str!("../../../../docs/bring-up.md");
+    let listed = page.split('`').filter(|word| word.ends_with("ForCausalLM") || word.ends_with("Generation"));
+    assert_eq!(BTreeSet::from_iter(listed), tilehone_models::checked_architectures().collect());
 }
 
 fn any_value() -> impl Strategy<Value = Value> {
@@ -203,7 +186,8 @@ proptest! {
     ) {
         let mut config = latent();
         let mut fields: Vec<String> = config.as_object().unwrap().keys().cloned().collect();
-        fields.extend(["o_lora_rank", "index_n_heads", "layer_types", "moe_layer_freq", "text_config"].map(String::from));
+        let others = "o_lora_rank index_n_heads layer_types moe_layer_freq text_config per_layer_config vocab_size";
+        fields.extend(others.split(' ').map(String::from));
         for (field, value) in changes {
             config[field.get(&fields)] = value;
         }

@@ -1,0 +1,96 @@
+//! How each engine spreads a model over ranks, and what its plug-in takes.
+
+use serde_json::{Value, json};
+use tilehone_core::WeightLayout;
+use tilehone_models::{Deployment, Engine};
+
+use crate::support::*;
+
+fn shared(config: &Value, deployment: Deployment) -> Vec<String> {
+    listing(config, deployment).into_iter().filter(|layer| layer.starts_with("shared.")).collect()
+}
+
+fn on(engine: Engine, degree: usize) -> Deployment {
+    Deployment { engine, ..tp(degree) }
+}
+
+#[test]
+fn vllm_shards_no_shared_expert_once_experts_span_several_replicas() {
+    let v3 = with(latent(), json!({"hidden_size": 7168, "moe_intermediate_size": 2048}));
+    let whole = ["shared.gate_up_proj N=4096 K=7168", "shared.down_proj N=7168 K=2048"];
+    assert_eq!(shared(&v3, Deployment { ep: 16, ..tp(8) }), whole);
+    assert_eq!(shared(&v3, Deployment { ep: 16, dp: Some(2), ..tp(8) }), whole);
+    assert_eq!(shared(&v3, Deployment { replicate_shared: true, ..on(Engine::Sglang, 8) }), whole);
+    assert_eq!(shared(&v3, Deployment { ep: 8, ..tp(8) })[1], "shared.down_proj N=7168 K=256");
+}
+
+#[test]
+fn vllm_pads_deepseek_v4s_shared_expert_to_whole_blocks() {
+    let sizes = json!({"model_type": "deepseek_v4", "hidden_size": 7168, "moe_intermediate_size": 3072,
+                       "o_lora_rank": 1024, "o_groups": 16, "head_dim": 512});
+    let v4 = with(latent(), sizes);
+    assert_eq!(shared(&v4, tp(16)), ["shared.gate_up_proj N=512 K=7168", "shared.down_proj N=7168 K=256"]);
+}
+
+#[test]
+fn data_parallel_ranks_share_the_experts_and_their_tokens() {
+    let sizes = |deployment| {
+        let model = layers(&latent(), deployment).unwrap();
+        let (out, experts) = (layer(&model, "attn.o_proj"), layer(&model, "experts"));
+        format!("{}; {}; {} rows", out.shape, experts.shape, experts.rows_per_token)
+    };
+    let sharded = "N=1024 K=384; model_dim=1024 inter_dim=144 expert=32 topk=4; 2 rows";
+    assert_eq!(sizes(Deployment { dp: Some(2), ..tp(2) }), sharded);
+    assert_eq!(sizes(Deployment { dp: Some(2), ..on(Engine::Sglang, 4) }), sharded);
+    let whole = "N=1024 K=768; model_dim=1024 inter_dim=576 expert=8 topk=4; 4 rows";
+    assert_eq!(sizes(Deployment { dp: Some(4), ep: 4, ..tp(1) }), whole);
+}
+
+#[test]
+fn a_layout_that_the_engine_lacks_is_refused() {
+    for (deployment, wanted) in [
+        (Deployment { dp: Some(2), ep: 2, ..tp(2) }, "--ep must be 1 or 4"),
+        (Deployment { dp: Some(3), ..on(Engine::Sglang, 4) }, "--dp 3 does not divide --tp 4"),
+        (Deployment { dp: Some(2), ..on(Engine::Atom, 2) }, "give --tp 1 --dp 4"),
+        (Deployment { dp: Some(2), ..on(Engine::Transformers, 1) }, "leave out --dp"),
+        (Deployment { dp: Some(0), ..tp(1) }, "--dp is 0"),
+    ] {
+        let error = layers(&latent(), deployment).unwrap_err();
+        assert!(error.contains(wanted), "{error}");
+    }
+}
+
+#[test]
+fn atom_shuffles_weights_and_fuses_a_shared_expert_of_the_experts_format() {
+    let model = layers(&latent(), on(Engine::Atom, 2)).unwrap();
+    assert_eq!(model.layout, WeightLayout::Preshuffled);
+    assert_eq!(layer(&model, "experts").shape.to_string(), "model_dim=1024 inter_dim=288 expert=33 topk=5");
+    let fp4 = with(latent(), json!({"expert_dtype": "fp4"}));
+    let padded = listing(&fp4, on(Engine::Atom, 2)).pop().unwrap();
+    assert_eq!(padded, "experts model_dim=1024 inter_dim=512 expert=32 topk=4");
+}
+
+#[test]
+fn a_layer_runs_only_where_the_engines_plug_in_takes_it() {
+    let runs = |config: &Value, deployment, name| {
+        layer(&layers(config, deployment).unwrap(), name).runs_as().map(|_| ()).map_err(String::from)
+    };
+    assert!(runs(&dense(), tp(1), "attn.o_proj").unwrap_err().contains("stored in 16 bits"));
+    assert_eq!(runs(&dense(), on(Engine::Transformers, 1), "attn.o_proj"), Ok(()));
+    assert_eq!(runs(&latent(), tp(2), "attn.o_proj"), Ok(()));
+    assert!(runs(&latent(), tp(4), "attn.o_proj").unwrap_err().contains("K to be a multiple of 128"));
+    assert_eq!(runs(&latent(), tp(1), "experts"), Ok(()));
+    assert!(runs(&latent(), on(Engine::Sglang, 1), "experts").unwrap_err().contains("no plug-in for SGLang"));
+}
+
+#[test]
+fn the_share_counts_the_bytes_that_one_token_reads() {
+    let blocks = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+    let sizes = json!({"vocab_size": 4096, "num_hidden_layers": 1, "num_local_experts": 8, "num_experts_per_tok": 2});
+    let config = quantized(with(dense(), sizes), blocks);
+    let ours = 1024.0 * (1280.0 + 1024.0 + 2.0 * 3.0 * 3072.0) * (1.0 + 4.0 / 16384.0);
+    let router_and_head = 2.0 * 1024.0 * (8.0 + 4096.0);
+    let share = layers(&config, tp(1)).unwrap().share_of_bytes();
+    assert!((share - ours / (ours + router_and_head)).abs() < 1e-12, "{share}");
+    assert_eq!(layers(&dense(), tp(1)).unwrap().share_of_bytes(), 0.0);
+}
