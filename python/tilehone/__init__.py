@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from . import _native
 from ._devices import reload, reset_stats, stats
 from ._native import UntunedError
+from ._tune import TuneSummary, tune
 
 __version__ = _native.VERSION
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "PackedExperts",
     "PackedLinear",
     "QuantType",
+    "TuneSummary",
     "UntunedError",
     "fused_moe",
     "gemm_a8w8_blockscale",
@@ -33,6 +35,7 @@ __all__ = [
     "shuffle_scale",
     "shuffle_weight",
     "stats",
+    "tune",
 ]
 
 # Importing torch takes seconds, which the `tilehone` command should not pay.

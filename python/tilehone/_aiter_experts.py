@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from . import _moe
+from ._formats import WEIGHTS
 from ._shuffle import UNMARKED, shuffle_record, unshuffle_scale, unshuffle_weight
-from ._tensors import E8M0, FP8, MX_GROUP, blocks, check, ordinal_of, refusal, wrong_dtype
+from ._tensors import E8M0, FP8, check, ordinal_of, refusal, wrong_dtype
 
 
 class Description(NamedTuple):
@@ -64,11 +65,13 @@ def _in_checkpoint_order(
         raise refusal("gate_mode", "is interleave, but w1 is not marked is_shuffled")
     _check_interleaving(name, w, interleaved)
     codes = unshuffle_weight(name, w, tile_rows, interleaved) if tile_rows else w
-    if weights != "fp8":
+    scheme = WEIGHTS[weights].scheme
+    row_groups, groups = scheme.scale_shape(w.shape[1], w.shape[2])
+    if scheme.scale_types == E8M0:
         scales = _mx_scales(name, w, scales, weights, tile_rows > 0, interleaved)
-    elif scales.shape == (w.shape[0], blocks(w.shape[1]) * blocks(w.shape[2])):
+    elif scales.shape == (w.shape[0], row_groups * groups):
         # AITER reads block scales as flat memory, so its callers also pass them as [E, blocks].
-        scales = torch.unflatten(scales, 1, (-1, blocks(w.shape[2])))
+        scales = torch.unflatten(scales, 1, (-1, groups))
     if mark == UNMARKED and not _is_known_shuffled(w):
         layout = "the shuffled layout that it had before it was written" if tile_rows else "the unshuffled layout"
         _warn(
@@ -116,7 +119,8 @@ def _mx_scales(name: str, w: Tensor, scales: Tensor, weights: str, shuffled: boo
             )
         return scales
     _check_interleaving(scales_name, scales, interleaved)
-    shape = (w.shape[0], w.shape[1], blocks(w.shape[2] * (2 if weights == "mxfp4" else 1), MX_GROUP))
+    scheme = WEIGHTS[weights].scheme
+    shape = (w.shape[0], *scheme.scale_shape(w.shape[1], w.shape[2] * scheme.codes_per_byte))
     unshuffled = unshuffle_scale(scales_name, scales.resolve_neg(), shape, interleaved)
     if scales.shape == shape and shuffle_record(scales) is None:
         _warn(

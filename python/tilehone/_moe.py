@@ -2,22 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from . import _native
 from ._devices import device
+from ._formats import WEIGHTS, named
 from ._memo import TensorMemo
 from ._shuffle import refuse_shuffled
 from ._tensors import (
-    E8M0,
     FLOATS,
-    FP8,
     HALVES,
-    MX_GROUP,
-    blocks,
     check,
     check_shape,
     constant,
@@ -37,11 +34,6 @@ Weights = Literal["fp8", "mxfp4", "mxfp8"]
 Activations = Literal["fp8", "mxfp8", "mxfp4", "bf16"]
 Activation = Literal["silu", "gelu", "swiglu"]
 
-CODE_TYPES = {
-    "fp8": (FP8, torch.uint8),
-    "mxfp8": (FP8, torch.uint8),
-    "mxfp4": (torch.uint8, torch.int8, torch.float4_e2m1fn_x2),
-}
 _IDS = (torch.int32, torch.int64)
 _MASKS = (*_IDS, torch.bool)
 _INT32_MAX = 2**31 - 1
@@ -100,14 +92,12 @@ def pack_experts(
 
 def expert_sizes(w1: Tensor, w2: Tensor, weights: str) -> tuple[int, int, int]:
     """E, H and I, once the weights' types and shapes are seen to agree."""
-    if weights not in CODE_TYPES:
-        raise refusal("weights", f"is `{weights}`, but must be one of {', '.join(CODE_TYPES)}")
-    ordinal = ordinal_of("w1", w1)
-    check("w1", w1, ordinal, CODE_TYPES[weights])
-    check("w2", w2, ordinal, CODE_TYPES[weights])
-    per_byte = 2 if weights == "mxfp4" else 1
+    scheme, ordinal = named("weights", weights, WEIGHTS).scheme, ordinal_of("w1", w1)
+    check("w1", w1, ordinal, scheme.code_types)
+    check("w2", w2, ordinal, scheme.code_types)
+    per_byte = scheme.codes_per_byte
     if w2.dim() != 3:
-        raise wrong_shape("w2", w2, "E", "H", "I/2" if weights == "mxfp4" else "I")
+        raise wrong_shape("w2", w2, "E", "H", f"I/{per_byte}" if per_byte > 1 else "I")
     experts, hidden, inter = w2.shape[0], w2.shape[1], w2.shape[2] * per_byte
     if w1.shape == (experts, inter, hidden // per_byte):
         raise refusal("w1", f"has {inter} rows, as many as w2 has columns, but tilehone runs only gated experts")
@@ -126,39 +116,31 @@ def pack_into(
     bias2: Tensor | None,
 ) -> PackedExperts:
     """Packs over `old` if its layout serves, so that a graph that captured it sees the new weights."""
-    sizes = experts, hidden, inter = expert_sizes(w1, w2, weights)
-    ordinal = ordinal_of("w1", w1)
+    sizes, ordinal = expert_sizes(w1, w2, weights), ordinal_of("w1", w1)
     refuse_capture("pack_experts", ordinal)
+    scale_types = WEIGHTS[weights].scheme.scale_types
 
-    def scales(name: str, given: Tensor, matrices: int, rows: int, columns: int) -> Tensor:
-        if weights == "fp8":
+    def operand(given: Any, name: str, holds: str, shape: list[int]) -> Tensor | None:
+        if holds == "bias":
+            if given is None:
+                return None
+            check(name, given, ordinal, FLOATS)
+            given = given.float()
+        elif holds == "scales" and torch.float32 in scale_types:
             given = f32_scales(name, given, ordinal, FLOATS)
-            check_shape(name, given, experts, matrices * blocks(rows), blocks(columns))
-        else:
-            check(name, given, ordinal, E8M0)
-            check_shape(name, given, experts, matrices * rows, blocks(columns, MX_GROUP))
+        elif holds == "scales":
+            check(name, given, ordinal, scale_types)
+        check_shape(name, given, *shape)
         return dense(given, ordinal)
 
-    def bias(name: str, given: Tensor | None, width: int) -> Tensor | None:
-        if given is None:
-            return None
-        check(name, given, ordinal, FLOATS)
-        check_shape(name, given, experts, width)
-        return dense(given.float(), ordinal)
-
-    checkpoint = (
-        dense(w1, ordinal),
-        dense(w2, ordinal),
-        scales("w1_scale", w1_scale, 2, inter, hidden),
-        scales("w2_scale", w2_scale, 1, hidden, inter),
-        bias("bias1", bias1, 2 * inter),
-        bias("bias2", bias2, hidden),
-    )
+    tensors = zip((w1, w2, w1_scale, w2_scale, bias1, bias2), _native.expert_tensors(weights, sizes), strict=True)
+    checkpoint = tuple(operand(given, *description) for given, description in tensors)
     opened, stream = device(ordinal), stream_of(ordinal)
-    layout = tuple(_native.expert_layout(opened, stream, weights, sizes, checkpoint))
-    data = old.data if old is not None and old.layout == layout else w1.new_empty(layout[-1], dtype=torch.uint8)
-    _native.pack_experts(opened, stream, weights, layout, checkpoint, data)
-    return PackedExperts(constant(data), weights, layout, data.device.type)
+    layout = _native.expert_layout(opened, stream, weights, sizes, checkpoint)
+    stored = tuple(layout.stored())
+    data = old.data if old is not None and old.layout == stored else w1.new_empty(layout.nbytes, dtype=torch.uint8)
+    _native.pack_experts(opened, stream, layout, checkpoint, data)
+    return PackedExperts(constant(data), weights, stored, data.device.type)
 
 
 def moe(
@@ -173,6 +155,7 @@ def moe(
     expert_map: Tensor | None = None,
     *,
     doweight_stage1: bool = False,
+    round_gate_up: bool = False,
 ) -> Tensor:
     """Sends each token of `x`, bf16 or fp16 `[..., H]`, through its experts, and sums their weighted results.
 
@@ -186,6 +169,8 @@ def moe(
         expert_mask: For expert parallelism, 1 for each global expert that is local and 0 for the others.
         expert_map: Or else each global expert's local index, and -1 for the others.
         doweight_stage1: Applies the routing weights before the activation instead of at the end.
+        round_gate_up: Rounds gate and up to bf16 before the activation, as engines that store them do. The result is
+            then closer to theirs, and a little further from the exact one. For FP8 experts and bf16 tokens.
     """
     if not isinstance(packed, PackedExperts):
         raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_experts")
@@ -204,6 +189,7 @@ def moe(
         expert_mask,
         expert_map,
         doweight_stage1,
+        round_gate_up,
     )
     return out
 
@@ -221,17 +207,19 @@ def run(
     expert_mask: Tensor | None,
     expert_map: Tensor | None,
     doweight_stage1: bool,
+    round_gate_up: bool = False,
 ) -> Tensor:
-    ordinal = ordinal_of("packed", packed)
+    ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
+    hidden = described.model_dim
     if dense(packed, ordinal) is not packed:
         raise refusal("packed", "does not hold what pack_experts makes")
     check("x", x, ordinal, HALVES)
     check("topk_weight", topk_weight, ordinal, FLOATS)
     check("topk_ids", topk_ids, ordinal, _IDS)
     shape, routing = tuple(x.shape), tuple(topk_ids.shape)
-    if not shape or shape[-1] != layout[1]:
-        raise wrong_shape("x", x, "...", layout[1])
-    tokens = x.numel() // layout[1]
+    if not shape or shape[-1] != hidden:
+        raise wrong_shape("x", x, "...", hidden)
+    tokens = x.numel() // hidden
     if not routing or routing[:-1] not in (shape[:-1], (tokens,)):
         raise wrong_shape("topk_ids", topk_ids, *shape[:-1], "topk")
     check_shape("topk_weight", topk_weight, *routing)
@@ -240,18 +228,18 @@ def run(
 
     selector = kind = None
     if expert_mask is not None or expert_map is not None:
-        selector = _selector(expert_mask, expert_map, layout[0], ordinal)
+        selector = _selector(expert_mask, expert_map, described.experts, ordinal)
         kind = (expert_map is None, selector.shape[0])
     plan = _native.plan_moe(
         device(ordinal),
-        weights,
-        layout,
+        described,
         (tokens, routing[-1]),
         HALVES[x.dtype],
         activations,
         activation,
         swiglu_limit,
         bool(doweight_stage1),
+        bool(round_gate_up),
         kind,
     )
     x, topk_weight, topk_ids = dense(x, ordinal), dense(topk_weight, ordinal), _int32(topk_ids, ordinal)

@@ -1,11 +1,18 @@
+import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from torch import Tensor
 
+BLOCK: int
+MX_GROUP: int
+TILE_ROWS: int
+PIECE_BYTES: int
 VERSION: str
 STEPS: list[str]
 
-_Checkpoint = tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
+_Checkpoint = tuple[Tensor | None, ...]
+_Path = str | os.PathLike[str]
 
 class UntunedError(RuntimeError): ...
 
@@ -14,6 +21,16 @@ class Device:
     def reloaded(self) -> Device: ...
     def stats(self) -> list[tuple[str, int]]: ...
     def reset_stats(self) -> None: ...
+
+class ExpertLayout:
+    def __init__(self, weights: str, stored: Sequence[int]) -> None: ...
+    def stored(self) -> list[int]: ...
+    @property
+    def experts(self) -> int: ...
+    @property
+    def model_dim(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
 
 class GemmPlan:
     @property
@@ -47,6 +64,21 @@ class MoePlan:
 
 def main(launcher: Sequence[str], arguments: Sequence[str]) -> int: ...
 def search_beside(folders: Sequence[str]) -> None: ...
+def tune(
+    launcher: Sequence[str],
+    shapes: Sequence[_Path],
+    table: _Path,
+    device: str | None,
+    retune: bool,
+    fallback: bool,
+    preshuffle: bool,
+    libtypes: Sequence[str] | None,
+) -> tuple[int, int, int, list[str], list[Path]]: ...
+def schemes() -> list[tuple[str, int, list[str], list[str], tuple[int, int]]]: ...
+def weight_formats() -> list[tuple[str, str, list[str]]]: ...
+def shuffle(kind: str, rows: int, row_bytes: int, inverse: bool) -> tuple[list[int], list[int]]: ...
+def padded_scales(rows: int, columns: int) -> list[int]: ...
+def expert_tensors(weights: str, sizes: tuple[int, int, int]) -> list[tuple[str, str, list[int]]]: ...
 def quantize(
     device: Device, stream: int, scheme: str, dtype: str, size: tuple[int, int], tensors: tuple[Tensor, Tensor, Tensor]
 ) -> None: ...
@@ -63,19 +95,19 @@ def plan_gemm(
 ) -> GemmPlan: ...
 def expert_layout(
     device: Device, stream: int, weights: str, sizes: tuple[int, int, int], checkpoint: _Checkpoint
-) -> list[int]: ...
+) -> ExpertLayout: ...
 def pack_experts(
-    device: Device, stream: int, weights: str, layout: Sequence[int], checkpoint: _Checkpoint, packed: Tensor
+    device: Device, stream: int, layout: ExpertLayout, checkpoint: _Checkpoint, packed: Tensor
 ) -> None: ...
 def plan_moe(
     device: Device,
-    weights: str,
-    layout: Sequence[int],
+    layout: ExpertLayout,
     size: tuple[int, int],
     dtype: str,
     activations: str | None,
     activation: str,
     swiglu_limit: float | None,
     doweight_stage1: bool,
+    round_gate_up: bool,
     filter: tuple[bool, int] | None,
 ) -> MoePlan: ...

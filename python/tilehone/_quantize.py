@@ -8,16 +8,14 @@ from torch import Tensor
 
 from . import _native
 from ._devices import device
+from ._formats import SCHEMES, named
 from ._tensors import (
     FLOATS,
-    FP8,
-    MX_GROUP,
     blocks,
     check,
     dense,
     needs_dispatcher,
     ordinal_of,
-    refusal,
     stream_of,
     wrong_shape,
 )
@@ -42,25 +40,22 @@ def quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
 
 
 def _outputs(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
-    if x.dim() < (2 if scheme == "fp8_128x128" else 1):
-        raise wrong_shape("x", x, "...", "N, K" if scheme == "fp8_128x128" else "K")
-    *lead, k = x.shape
-    if scheme == "fp8_1x128":
-        return x.new_empty(*lead, k, dtype=FP8), x.new_empty(*lead, blocks(k), dtype=torch.float32)
-    if scheme == "fp8_128x128":
-        scales = x.new_empty((*lead[:-1], blocks(lead[-1]), blocks(k)), dtype=torch.float32)
-        return x.new_empty(x.shape, dtype=FP8), scales
-    if scheme not in ("mxfp8", "mxfp4"):
-        raise refusal("scheme", f"is `{scheme}`, but must be one of fp8_1x128, fp8_128x128, mxfp8, mxfp4")
-    width, dtype = (k, FP8) if scheme == "mxfp8" else (blocks(k, 2), torch.uint8)
-    return x.new_empty(*lead, width, dtype=dtype), x.new_empty(*lead, blocks(k, MX_GROUP), dtype=torch.uint8)
+    described = named("scheme", scheme, SCHEMES)
+    axes = ["N", "K"] if described.group[0] > 1 else ["K"]
+    if x.dim() < len(axes):
+        raise wrong_shape("x", x, "...", *axes)
+    groups = [
+        blocks(size, side) for size, side in zip(x.shape[-len(axes) :], described.group[-len(axes) :], strict=True)
+    ]
+    codes = x.new_empty((*x.shape[:-1], blocks(x.shape[-1], described.codes_per_byte)), dtype=described.code_types[0])
+    return codes, x.new_empty((*x.shape[: -len(axes)], *groups), dtype=described.scale_types[0])
 
 
 def _quantize(x: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     ordinal = ordinal_of("x", x)
     check("x", x, ordinal, FLOATS)
     codes, scales = _outputs(x, scheme)
-    if scheme == "fp8_128x128" and x.dim() > 2 and x.shape[-2] % 128:
+    if x.dim() > 2 and x.shape[-2] % SCHEMES[scheme].group[0]:
         # Blocks must not straddle matrices.
         for index in range(len(x)):
             codes[index], scales[index] = _quantize(x[index], scheme)

@@ -63,7 +63,7 @@ def run_on_node(program: Sequence[str], device: str, env: dict[str, str], batch:
 
         # Ray can be told not to hide the other GPUs from a task.
         env = env | {"CUDA_VISIBLE_DEVICES": ",".join(map(str, ray.get_gpu_ids()))}
-    if program[1:2] == ["-m"]:
+    if program[1:2] == ["-c"]:
         program = [sys.executable, *program[1:]]
     elif not os.path.exists(program[0]):
         program = ["tilehone"]
@@ -120,7 +120,7 @@ class Broker:
         slots = {node["NodeID"]: int(node["Resources"].get(self.resource, 0)) // self.amount for node in live}
         return {node: count for node, count in slots.items() if count}
 
-    def stations(self) -> list[Json]:
+    def workers(self) -> list[Json]:
         """A `Ready` event per device."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -131,18 +131,18 @@ class Broker:
             probes[task.remote(*self.arguments, None)] = slots
         if not probes:
             raise ClusterError(f"the Ray cluster has no {self.resource}; --device chooses between cpu and cuda")
-        stations: list[Json] = []
+        workers: list[Json] = []
         failure = "no node answered"
-        while probes and (ready := ray.wait(list(probes), timeout=PATIENCE if stations else None)[0]):
+        while probes and (ready := ray.wait(list(probes), timeout=PATIENCE if workers else None)[0]):
             slots = probes.pop(ready[0])
             try:
-                stations += [ray.get(next(ready[0]))] * slots
+                workers += [ray.get(next(ready[0]))] * slots
             except ray.exceptions.RayError as error:
                 failure = reason(error)
                 print(f"warning: a Ray node cannot tune: {failure}", file=sys.stderr)
-        if not stations:
+        if not workers:
             raise ClusterError(f"no Ray node can tune ({failure}); each needs the same tilehone installed")
-        return stations
+        return workers
 
     def outcomes(self, batches: Sequence[Json]) -> Iterator[Json]:
         """A `Done` event per job, as they come. A batch that fails for good does not stop the others."""
@@ -208,7 +208,7 @@ def main(address: str, device: str, gpus: str, *program: str) -> None:
         threading.Thread(target=read_requests, args=(requests,), daemon=True).start()
         connect(address, device, int(gpus))
         broker = Broker(device, program)
-        for event in [*broker.stations(), "Assembled"]:
+        for event in [*broker.workers(), "Assembled"]:
             send(event)
         for event in broker.outcomes(json.loads(requests.get())):
             send(event)

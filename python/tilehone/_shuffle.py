@@ -4,20 +4,21 @@ AITER's mark, the attribute `is_shuffled`, is lost by every view and by `nn.Para
 record on its result's storage, which all of those share. Only a copy has neither.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from . import _native
 from ._memo import sample_bytes, storage_bytes
-from ._tensors import E8M0, blocks, is_capturing, needs_dispatcher, refusal, wrong_dtype, wrong_shape
+from ._tensors import E8M0, is_capturing, needs_dispatcher, refusal, wrong_dtype, wrong_shape
 
-TILE_ROWS = 16
+TILE_ROWS = _native.TILE_ROWS
 UNMARKED = -1
 _RECORD_ATTRIBUTE = "_tilehone_shuffle"
-_TILE_BYTES = 16
-_SCALE_ROWS, _SCALE_COLUMNS, _SCALE_PADDED_ROWS = 32, 8, 256
+_TILE_BYTES = _native.PIECE_BYTES
 
 
 def shuffle_weight(
@@ -53,9 +54,8 @@ def shuffle_weight(
         raise wrong_shape("x", x, "...", f"a multiple of {row_multiple}", f"a multiple of {column_multiple}")
     data = data.contiguous().view(torch.uint8)
     if gate_up:
-        data = _interleave(data)
-    tiles = data.reshape(-1, rows, data.shape[-1] // _TILE_BYTES, _TILE_BYTES).transpose(1, 2)
-    shuffled = tiles.clone(memory_format=torch.contiguous_format).view(data.shape).view(x.dtype)
+        data = _reordered(data, "gate_up", data.shape[-2])
+    shuffled = _reordered(data, "weights", rows).view(x.dtype)
     shuffled.is_shuffled, shuffled.shuffled_rows = True, rows  # type: ignore[attr-defined]
     return _recorded(shuffled, rows, gate_up)
 
@@ -75,10 +75,10 @@ def shuffle_scale(scales: Tensor, *, gate_up: bool = False) -> Tensor:
     if scales.dim() < 2:
         raise wrong_shape("scales", scales, "rows", "K/32")
     data = scales.view(torch.uint8)
-    data = (_interleave(data) if gate_up else data).flatten(0, -2)
-    data = torch.nn.functional.pad(data, (0, -data.shape[1] % _SCALE_COLUMNS, 0, -len(data) % _SCALE_PADDED_ROWS))
-    tiles = data.reshape(-1, 2, 16, data.shape[1] // _SCALE_COLUMNS, 2, 4).permute(0, 3, 5, 2, 4, 1)
-    return _recorded(tiles.reshape(data.shape).view(scales.dtype), _SCALE_ROWS, gate_up)
+    data = (_reordered(data, "gate_up", data.shape[1]) if gate_up else data).flatten(0, -2)
+    _, rows, columns = _padded_scales(len(data), int(data.shape[1]))
+    data = torch.nn.functional.pad(data, (0, columns - data.shape[1], 0, rows - len(data)))
+    return _recorded(_reordered(data, "scales", rows).view(scales.dtype), 2 * TILE_ROWS, gate_up)
 
 
 @dataclass
@@ -142,27 +142,35 @@ def unshuffle_weight(name: str, w: Tensor, rows: int, gate_up: bool) -> Tensor:
     row_multiple = rows * (2 if gate_up else 1)
     if w.shape[1] % row_multiple or w.shape[2] % _TILE_BYTES:
         raise wrong_shape(name, w, "E", f"a multiple of {row_multiple}", f"a multiple of {_TILE_BYTES}")
-    data = w.view(torch.uint8).reshape(-1, w.shape[2] // _TILE_BYTES, rows, _TILE_BYTES).transpose(1, 2)
-    return _deinterleave(data, w.shape) if gate_up else data.reshape(w.shape)
+    data = _reordered(w.view(torch.uint8), "weights", rows, inverse=True)
+    return _reordered(data, "gate_up", w.shape[1], inverse=True) if gate_up else data
 
 
 def unshuffle_scale(name: str, scales: Tensor, shape: tuple[int, int, int], gate_up: bool) -> Tensor:
     """Shuffled E8M0 scales, padded or not, as `[E, rows, groups]`."""
-    rows, columns = shape[0] * shape[1], blocks(shape[2], _SCALE_COLUMNS) * _SCALE_COLUMNS
-    tiled_rows = blocks(rows, _SCALE_ROWS) * _SCALE_ROWS
-    padded_rows = blocks(rows, _SCALE_PADDED_ROWS) * _SCALE_PADDED_ROWS
+    tiled_rows, padded_rows, columns = _padded_scales(shape[0] * shape[1], shape[2])
     if scales.numel() not in (tiled_rows * columns, padded_rows * columns):
         raise wrong_shape(name, scales, padded_rows, columns)
-    tiles = scales.view(torch.uint8).reshape(-1, columns // _SCALE_COLUMNS, 4, 16, 2, 2).permute(0, 5, 3, 1, 4, 2)
-    data = tiles.reshape(-1, columns)[:rows, : shape[2]]
-    return _deinterleave(data, shape) if gate_up else data.reshape(shape)
+    data = _reordered(scales.view(torch.uint8).reshape(-1, columns), "scales", tiled_rows, inverse=True)
+    data = data[: shape[0] * shape[1], : shape[2]].reshape(shape)
+    return _reordered(data, "gate_up", shape[1], inverse=True) if gate_up else data
 
 
-def _interleave(data: Tensor) -> Tensor:
-    return torch.unflatten(data, -2, (2, -1, TILE_ROWS)).transpose(-4, -3).flatten(-4, -2)
+def _reordered(data: Tensor, kind: str, rows: int, inverse: bool = False) -> Tensor:
+    """A copy of `data`, a tensor of bytes, after one of the core's shuffles."""
+    axes, order = _shuffle(kind, int(rows), int(data.shape[-1]), inverse)
+    runs = data.reshape(data.numel() // max(math.prod(axes), 1), *axes).permute(0, *(axis + 1 for axis in order))
+    return runs.clone(memory_format=torch.contiguous_format).view(data.shape)
 
 
-def _deinterleave(data: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`data`'s first axis runs over the rows, or over tiles of 16."""
-    runs = torch.unflatten(data, 0, (shape[0], shape[1] // (2 * TILE_ROWS), 2, -1))
-    return runs.transpose(1, 2).reshape(shape)
+def _shuffle(kind: str, rows: int, row_bytes: int, inverse: bool) -> tuple[list[int], list[int]]:
+    return _native.shuffle(kind, rows, row_bytes, inverse)
+
+
+def _padded_scales(rows: int, columns: int) -> list[int]:
+    return _native.padded_scales(rows, columns)
+
+
+# A compiler cannot trace the extension. This does what `torch.compiler.assume_constant_result` does, without the
+# seconds that importing it takes.
+_shuffle._dynamo_marked_constant = _padded_scales._dynamo_marked_constant = True  # type: ignore[attr-defined]

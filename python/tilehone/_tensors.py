@@ -9,12 +9,14 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack, is_grad_enabled
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from . import _native
+
 FP8 = torch.float8_e4m3fn
 HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 FLOATS = {**HALVES, torch.float32: "f32"}
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
-BLOCK = 128
-MX_GROUP = 32
+BLOCK = _native.BLOCK
+MX_GROUP = _native.MX_GROUP
 _GPU_ALIGNMENT = 16
 _ON_AMD = torch.version.hip is not None
 

@@ -136,3 +136,26 @@ def test_operands_on_the_wrong_device_are_refused_by_name(device):
 def test_the_quantiser_gives_the_cpus_bits(device, scheme):
     x = tokens(device, 130, 328)
     assert all(map(same_bits, tilehone.quantize(x, scheme), tilehone.quantize(x.cpu(), scheme)))
+
+
+GREEN = """
+import torch, tilehone
+from torch.cuda.green_contexts import GreenContext
+from plain_torch import Linear, tokens
+
+layer, x = Linear("cuda"), tokens("cuda", 4, 384)
+green = GreenContext.create(num_sms=16, device_id=0)
+green.set_context()
+try:
+    tilehone.linear(x, layer.packed)
+except RuntimeError as error:
+    print(error)
+green.pop_context()
+layer.check(tilehone.linear(x, layer.packed), x)
+"""
+
+
+def test_a_call_inside_a_green_context_is_refused_and_later_ones_work(python):
+    done = python("-c", GREEN)
+    assert done.returncode == 0, done.stderr
+    assert "a green context is current" in done.stdout

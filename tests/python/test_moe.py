@@ -110,3 +110,13 @@ def test_a_bad_operand_is_refused_by_name(device, layer):
     for message, call in cases:
         with pytest.raises(ValueError, match=re.escape(message)):
             call()
+
+
+def test_gate_and_up_are_rounded_on_request_for_fp8_experts_alone(device):
+    layer = Experts(device)
+    x, gains, ids = inputs = layer.inputs(33)
+    exact, rounded = (tilehone.moe(x, layer.packed, gains, ids, round_gate_up=asked) for asked in (False, True))
+    layer.check(rounded, *inputs)
+    assert not torch.equal(exact, rounded)
+    with pytest.raises(ValueError, match="`round_gate_up`: is set, but needs FP8 experts"):
+        tilehone.moe(x, Experts(device, "mxfp4").packed, gains, ids, round_gate_up=True)

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use crate::{ActivationFormat, Problem};
-
 /// The largest errors that an operator may have against the reference's f32 result.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Tolerance {
@@ -16,23 +14,6 @@ pub struct Tolerance {
 impl Tolerance {
     /// A GEMM's.
     pub const GEMM: Self = Self { row: 0.003, cosine: None };
-
-    /// A MoE's. The wide ones allow for roundings that flip when the intermediate is requantised.
-    pub const fn moe(activations: ActivationFormat) -> Self {
-        match activations {
-            ActivationFormat::Unquantized => Self { row: 0.01, cosine: None },
-            ActivationFormat::Fp8 | ActivationFormat::Mxfp8 => Self { row: 0.06, cosine: Some(0.001) },
-            ActivationFormat::Mxfp4 => Self { row: 0.25, cosine: Some(0.02) },
-        }
-    }
-
-    /// Either operator's.
-    pub const fn of(problem: &Problem) -> Self {
-        match problem {
-            Problem::Gemm(_) => Self::GEMM,
-            Problem::Moe(moe) => Self::moe(moe.activations),
-        }
-    }
 
     /// Whether `errors` are within the limits.
     pub fn admits(&self, errors: &Errors) -> bool {
@@ -115,7 +96,7 @@ mod tests {
         got[2001] = 1.5;
         let errors = Errors::measure(&got, &want, 4);
         assert_eq!((errors.row, errors.worst_row), (0.25, 500));
-        assert!(errors.cosine < 0.001 && !Tolerance::moe(ActivationFormat::Fp8).admits(&errors));
+        assert!(errors.cosine < 0.001 && !crate::ActivationFormat::Fp8.describe().tolerance.admits(&errors));
         assert_eq!(err_ratio(&got, &want), 1.0 / 4000.0);
     }
 

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Buffer, Catalog, ExpertLayout, ExpertWeights, GemmPlan, GemmSpec, Kernel, Lab, Libtype, Mem, MemMut, MoePlan,
-    MoeSpec, Place, QuantizeArgs, QuantizeSpec, Result, Stream, Target,
+    Buffer, Catalog, ExpertLayout, ExpertWeights, Harness, Kernel, Libtype, Mem, MemMut, Place, Plan, QuantizeArgs,
+    QuantizeSpec, Result, Spec, Stream, Target,
 };
 
 /// What a device is, for tables and for the record of a tuning.
@@ -24,12 +24,6 @@ pub struct DeviceInfo {
     pub memory_bytes: usize,
 }
 
-/// A stream that is destroyed when dropped.
-pub trait Queue: Send + Sync {
-    /// The stream.
-    fn stream(&self) -> Stream;
-}
-
 /// One device. Every method may be called from any thread.
 pub trait Backend: Send + Sync {
     /// Where operands must live.
@@ -44,8 +38,14 @@ pub trait Backend: Send + Sync {
     /// Says why `libtype` cannot be used here: the wrong device, a missing library, or `TILEHONE_DISABLE`.
     fn available(&self, libtype: Libtype) -> Result<()>;
 
+    /// The libtypes that can be used here.
+    fn libtypes(&self) -> Vec<Libtype> {
+        let libtypes = self.catalog().libtypes(&self.info().target).into_iter();
+        libtypes.filter(|&libtype| self.available(libtype).is_ok()).collect()
+    }
+
     /// The tools of the tuner and the tests.
-    fn lab(&self) -> &dyn Lab;
+    fn harness(&self) -> &dyn Harness;
 
     /// Memory with unspecified contents.
     fn alloc(&self, bytes: usize) -> Result<Buffer>;
@@ -58,9 +58,6 @@ pub trait Backend: Send + Sync {
 
     /// Enqueues setting every byte.
     fn fill(&self, stream: Stream, to: MemMut<'_>, byte: u8) -> Result<()>;
-
-    /// A new stream, whose work is not ordered with the default stream's.
-    fn new_queue(&self) -> Result<Box<dyn Queue>>;
 
     /// Waits for a stream's work, and reports its faults.
     fn synchronize(&self, stream: Stream) -> Result<()>;
@@ -85,8 +82,5 @@ pub trait Backend: Send + Sync {
 
     /// Compiles and loads what the call needs, even during a graph capture. Threads may plan side by side, and a
     /// kernel is compiled once. `Unsupported` or `Unavailable` means that another kernel may serve.
-    fn plan_gemm(&self, spec: &GemmSpec, kernel: &Kernel) -> Result<Box<dyn GemmPlan>>;
-
-    /// As [`Backend::plan_gemm`], for a MoE.
-    fn plan_moe(&self, spec: &MoeSpec, kernel: &Kernel) -> Result<Box<dyn MoePlan>>;
+    fn plan(&self, spec: &Spec, kernel: &Kernel) -> Result<Box<dyn Plan>>;
 }

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, GemmSpec, Problem, Result, Target};
+use crate::{Error, Problem, Result, Role, Spec, Target};
 
 /// A library of kernels. Each of its kernels' names starts with its own name and `_`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -38,6 +38,11 @@ impl Libtype {
             Self::Avx2 => "avx2",
             Self::Portable => "portable",
         }
+    }
+
+    /// Whether its kernels run on the CPU.
+    pub const fn runs_on_cpu(self) -> bool {
+        matches!(self, Self::Avx2 | Self::Portable)
     }
 
     /// The libtype that a kernel's name starts with.
@@ -115,17 +120,6 @@ pub fn kernel_id(name: &str) -> u32 {
     RELEASED.get(name).copied().unwrap_or(100_000_000 + hash % 900_000_000)
 }
 
-/// The column that a kernel's name belongs in.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Role {
-    /// `kernelName`.
-    Gemm,
-    /// `kernelName1`.
-    MoeStage1,
-    /// `kernelName2`.
-    MoeStage2,
-}
-
 /// One name in the registry.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Entry {
@@ -166,8 +160,13 @@ pub trait Catalog: Send + Sync {
 
     /// Whether `kernel` runs this call about as fast as the one that the tuner timed. It does not if it must first
     /// copy operands into its own layouts, and dispatch then prefers another tuned row.
-    fn suits(&self, _call: &GemmSpec, _kernel: &Kernel) -> bool {
+    fn suits(&self, _call: &Spec, _kernel: &Kernel) -> bool {
         true
+    }
+
+    /// Why this call takes a slower main loop than any that rows are tuned on, if it does.
+    fn slow_path(&self, _call: &Spec) -> Option<&'static str> {
+        None
     }
 
     /// The kernels that the cost model leaves for the tuner, best first, with some of each libtype that fits.

@@ -1,32 +1,35 @@
-//! Number formats, problem types, the reference and the back-end trait.
+//! Formats, operators, their references, and what a back end must offer.
 //!
-//! Everything here is shared by the tables, the tuner and the back ends, and none of it touches a device.
-#![forbid(unsafe_code)]
+//! Everything here is shared by the tables, the tuner and the back ends, and none of it touches a device. These types
+//! are free to grow: the `tilehone` crate keeps the released forms of those that will.
 
 pub mod accuracy;
 mod backend;
 mod error;
-mod formats;
-mod gemm;
+mod format;
+mod harness;
 mod kernel;
-mod lab;
 mod memory;
-mod moe;
-mod problem;
-mod quantize;
+mod numbers;
+mod op;
 pub mod reference;
-pub mod shuffle;
+mod shuffle;
+mod target;
 
-pub use backend::{Backend, DeviceInfo, Queue};
+pub use backend::{Backend, DeviceInfo};
 pub use error::{Error, Result};
-pub use formats::{E2m1, E4m3, E8m0};
-pub use gemm::{Bias, GemmArgs, GemmInput, GemmPlan, GemmSpec};
-pub use kernel::{Candidate, Catalog, Entry, Kernel, Libtype, Role, kernel_id};
-pub use lab::{Lab, Limits, Matrix, Race, Random, Step};
-pub use memory::{Buffer, DeviceMemory, DeviceSpan, Mem, MemMut, Place, Stream, device_span, foreign_stream};
-pub use moe::{ExpertFilter, ExpertLayout, ExpertShape, ExpertWeights, MoeArgs, MoePlan, MoeSpec, Stages};
-pub use problem::{
-    Activation, ActivationFormat, BLOCK, Dtype, GemmProblem, MAX_EXPERTS, MAX_TOPK, MX_GROUP, MoeProblem, Problem,
-    Target, WeightFormat, WeightLayout,
+pub use format::*;
+pub use harness::{Harness, Limits, Matrix, Race, Random, Replay};
+pub use kernel::{Candidate, Catalog, Entry, Kernel, Libtype, kernel_id};
+pub use memory::{Buffer, DeviceMemory, DeviceSpan, DeviceSpanMut, Mem, MemMut, Place, Stream};
+pub use numbers::{Dtype, E2m1, E4m3, E8m0};
+pub use op::gemm::{GemmArgs, GemmInput, GemmProblem, GemmSpec, WeightLayout};
+pub use op::moe::{
+    Activation, ExpertFilter, ExpertLayout, ExpertShape, ExpertWeights, Holds, MAX_EXPERTS, MAX_TOPK, MoeArgs,
+    MoeProblem, MoeSpec, Stages, TensorShape,
 };
-pub use quantize::{QuantScheme, QuantizeArgs, QuantizeSpec};
+pub use op::operator::{Operator, Role, WeightShape};
+pub use op::quantize::{QuantizeArgs, QuantizeSpec};
+pub use op::{Args, Plan, Problem, Spec};
+pub use shuffle::Shuffle;
+pub use target::Target;

@@ -5,11 +5,12 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
 /// Where memory lives.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Place {
     /// The host's memory.
     Host,
@@ -27,6 +28,12 @@ impl fmt::Display for Place {
 }
 
 /// An ordered queue of work on a GPU. CPU work ignores it, and is done when its call returns.
+///
+/// Safe code has only the default stream, on which work runs in the order of its borrows:
+///
+/// ```compile_fail,E0133
+/// tilehone_core::Stream::from_handle(7);
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Default)]
 pub struct Stream(usize);
 
@@ -38,14 +45,19 @@ impl Stream {
     pub const fn handle(self) -> usize {
         self.0
     }
+
+    /// Wraps a `CUstream`.
+    ///
+    /// # Safety
+    /// `handle` must be a live stream of the device that it is used with, for as long as the result is used. Until work
+    /// on it has been waited for, its operands must not be freed, nor used by other work that conflicts.
+    #[allow(unsafe_code)]
+    pub const unsafe fn from_handle(handle: usize) -> Self {
+        Self(handle)
+    }
 }
 
-/// Wraps a `CUstream` that the caller vouches for. The public crate offers this only as an `unsafe fn`.
-pub const fn foreign_stream(handle: usize) -> Stream {
-    Stream(handle)
-}
-
-/// A range of GPU memory that lives for `'a`.
+/// A range of GPU memory that may be read for `'a`.
 #[derive(Debug, Clone, Copy)]
 pub struct DeviceSpan<'a> {
     ordinal: usize,
@@ -54,12 +66,29 @@ pub struct DeviceSpan<'a> {
     borrow: PhantomData<&'a ()>,
 }
 
-/// Wraps GPU memory that the caller vouches for. The public crate offers this only as an `unsafe fn`.
-pub const fn device_span<'a>(ordinal: usize, address: u64, len: usize) -> DeviceSpan<'a> {
-    DeviceSpan { ordinal, address, len, borrow: PhantomData }
-}
+/// A range of GPU memory that may be written for `'a`. Like `&mut`, it cannot be copied or made from a shared range.
+#[derive(Debug)]
+pub struct DeviceSpanMut<'a>(DeviceSpan<'a>);
 
-impl DeviceSpan<'_> {
+#[allow(unsafe_code)]
+impl<'a> DeviceSpan<'a> {
+    /// Wraps `len` bytes at `address` on CUDA device `ordinal`.
+    ///
+    /// # Safety
+    /// The range must lie in one allocation of that device. It must stay allocated, and nothing may write it, until
+    /// all work that is given it has finished.
+    pub const unsafe fn new(ordinal: usize, address: u64, len: usize) -> Self {
+        Self { ordinal, address, len, borrow: PhantomData }
+    }
+
+    /// The same range, to write.
+    ///
+    /// # Safety
+    /// Nothing else may read or write the range until all work that is given the result has finished.
+    pub const unsafe fn assume_exclusive(self) -> DeviceSpanMut<'a> {
+        DeviceSpanMut(self)
+    }
+
     fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "{range:?} is outside {} bytes", self.len);
         Self { address: self.address + range.start as u64, len: range.len(), ..self }
@@ -148,13 +177,24 @@ impl<'a> Mem<'a> {
     }
 }
 
-/// Bytes to write.
+/// Bytes to write. Safe code cannot make these from bytes to read, or from an address:
+///
+/// ```compile_fail,E0308
+/// use tilehone_core::{Mem, MemMut};
+/// fn alias(mem: Mem<'_>) -> Option<MemMut<'_>> {
+///     if let Mem::Device(span) = mem { Some(MemMut::Device(span)) } else { None }
+/// }
+/// ```
+///
+/// ```compile_fail,E0133
+/// tilehone_core::DeviceSpan::new(0, 256, 8);
+/// ```
 #[derive(Debug)]
 pub enum MemMut<'a> {
     /// On the host.
     Host(&'a mut [u8]),
     /// On a GPU.
-    Device(DeviceSpan<'a>),
+    Device(DeviceSpanMut<'a>),
 }
 
 impl<'a> MemMut<'a> {
@@ -167,7 +207,7 @@ impl<'a> MemMut<'a> {
     pub fn as_mem(&self) -> Mem<'_> {
         match self {
             Self::Host(bytes) => Mem::Host(bytes),
-            Self::Device(span) => Mem::Device(*span),
+            Self::Device(span) => Mem::Device(span.0),
         }
     }
 
@@ -175,7 +215,7 @@ impl<'a> MemMut<'a> {
     pub fn reborrow(&mut self) -> MemMut<'_> {
         match self {
             Self::Host(bytes) => MemMut::Host(bytes),
-            Self::Device(span) => MemMut::Device(*span),
+            Self::Device(span) => MemMut::Device(DeviceSpanMut(span.0)),
         }
     }
 
@@ -184,7 +224,7 @@ impl<'a> MemMut<'a> {
     pub fn slice(self, range: Range<usize>) -> Self {
         match self {
             Self::Host(bytes) => Self::Host(&mut bytes[range]),
-            Self::Device(span) => Self::Device(span.slice(range)),
+            Self::Device(span) => Self::Device(DeviceSpanMut(span.0.slice(range))),
         }
     }
 
@@ -193,7 +233,7 @@ impl<'a> MemMut<'a> {
         match self {
             _ if self.as_mem().is_empty() => Ok(&mut []),
             Self::Host(bytes) => bytemuck::try_cast_slice_mut(bytes).map_err(|_| misaligned::<T>(name)),
-            Self::Device(span) => Err(not_on_host(name, Place::Cuda(span.ordinal))),
+            Self::Device(span) => Err(not_on_host(name, Place::Cuda(span.0.ordinal))),
         }
     }
 }
@@ -208,8 +248,11 @@ fn not_on_host(name: &'static str, place: Place) -> Error {
 
 /// GPU memory that is freed when dropped.
 pub trait DeviceMemory: Send + Sync {
-    /// All of it.
+    /// All of it, to read.
     fn span(&self) -> DeviceSpan<'_>;
+
+    /// All of it, to write.
+    fn span_mut(&mut self) -> DeviceSpanMut<'_>;
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -253,7 +296,7 @@ impl Buffer {
     pub fn mem_mut(&mut self) -> MemMut<'_> {
         match &mut self.0 {
             Storage::Host { lines, len } => MemMut::of(lines).slice(0..*len),
-            Storage::Device(memory) => MemMut::Device(memory.span()),
+            Storage::Device(memory) => MemMut::Device(memory.span_mut()),
         }
     }
 }

@@ -3,9 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use tilehone_core::{
-    Backend, Buffer, Catalog, DeviceInfo, Error, ExpertLayout, ExpertWeights, GemmPlan, GemmProblem, GemmSpec, Kernel,
-    Lab, Libtype, Limits, Mem, MemMut, MoePlan, MoeSpec, Place, QuantizeArgs, QuantizeSpec, Queue, Result, Stream,
-    WeightLayout,
+    Backend, Buffer, Catalog, DeviceInfo, Error, ExpertLayout, ExpertWeights, GemmProblem, Harness, Kernel, Libtype,
+    Limits, Mem, MemMut, Place, Plan, QuantizeArgs, QuantizeSpec, Result, Spec, Stream, WeightLayout,
 };
 
 use crate::config::Unit;
@@ -40,14 +39,6 @@ fn available(libtype: Libtype) -> Result<()> {
     }
 }
 
-struct Immediate;
-
-impl Queue for Immediate {
-    fn stream(&self) -> Stream {
-        Stream::DEFAULT
-    }
-}
-
 impl Backend for Cpu {
     fn place(&self) -> Place {
         Place::Host
@@ -65,7 +56,7 @@ impl Backend for Cpu {
         available(libtype)
     }
 
-    fn lab(&self) -> &dyn Lab {
+    fn harness(&self) -> &dyn Harness {
         self
     }
 
@@ -87,10 +78,6 @@ impl Backend for Cpu {
         to.host("to").map(|to| to.fill(byte))
     }
 
-    fn new_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(Immediate))
-    }
-
     fn synchronize(&self, _stream: Stream) -> Result<()> {
         Ok(())
     }
@@ -106,7 +93,7 @@ impl Backend for Cpu {
         packed.as_mem().expect("packed", Place::Host, n * problem.padded_k())?;
         let packed = packed.host("packed")?;
         host::advise_huge_pages(packed);
-        gemm::pad_rows(w.host("w")?, k, packed, problem.padded_k(), 0);
+        gemm::pad_rows(w.host("w")?, k, packed, problem.padded_k(), &[0]);
         Ok(())
     }
 
@@ -124,13 +111,13 @@ impl Backend for Cpu {
         moe::pack::pack(&self.pool, weights, layout, packed)
     }
 
-    fn plan_gemm(&self, spec: &GemmSpec, kernel: &Kernel) -> Result<Box<dyn GemmPlan>> {
+    fn plan(&self, spec: &Spec, kernel: &Kernel) -> Result<Box<dyn Plan>> {
         available(kernel.libtype)?;
-        Ok(Box::new(gemm::Plan::new(spec, catalog::gemm_config(kernel)?, self.pool.clone())?))
-    }
-
-    fn plan_moe(&self, spec: &MoeSpec, kernel: &Kernel) -> Result<Box<dyn MoePlan>> {
-        available(kernel.libtype)?;
-        Ok(Box::new(moe::Plan::new(spec, catalog::moe_configs(kernel)?, self.pool.clone())?))
+        spec.validate()?;
+        let pool = self.pool.clone();
+        Ok(match spec {
+            Spec::Gemm(spec) => Box::new(gemm::GemmPlan::new(spec, catalog::gemm_config(kernel)?, pool)?),
+            Spec::Moe(spec) => Box::new(moe::MoePlan::new(spec, catalog::moe_configs(kernel)?, pool)?),
+        })
     }
 }

@@ -2,21 +2,20 @@
 
 use std::sync::Arc;
 
-use tilehone_core::{
-    Error, GemmArgs, GemmInput, GemmPlan, GemmProblem, GemmSpec, Place, QuantScheme, Result, Stream, WeightFormat,
-};
+use tilehone_core::{Args, Error, GemmInput, GemmProblem, GemmSpec, Place, Plan, QuantScheme, Result, Stream};
 
 use crate::config::Config;
 use crate::convert;
 use crate::engine::{Engine, Tile};
+use crate::formats::Kind;
 use crate::pool::{ELEMENT_WORK, Pool, rows_per_job};
-use crate::weights::{Kind, Weights};
+use crate::weights::Weights;
 use crate::workspace::{self, even_part};
 
 /// Decoded tokens that are held at once.
 const CHUNK_BYTES: usize = 32 << 20;
 
-pub struct Plan {
+pub struct GemmPlan {
     spec: GemmSpec,
     config: Config,
     engine: &'static dyn Engine,
@@ -26,9 +25,8 @@ pub struct Plan {
     chunk_tokens: usize,
 }
 
-impl Plan {
+impl GemmPlan {
     pub fn new(spec: &GemmSpec, config: Config, pool: Arc<Pool>) -> Result<Self> {
-        spec.validate()?;
         let engine = config.unit.engine()?;
         let row_words = spec.problem.k_blocks() * engine.block_words();
         let most = CHUNK_BYTES / (row_words * 4);
@@ -54,7 +52,7 @@ impl Plan {
                     GemmInput::Values(dtype) => {
                         values.resize(k, 0.0);
                         convert::widen(dtype, &x[token * k * dtype.bytes()..][..k * dtype.bytes()], &mut values);
-                        self.engine.load_values(&values, Some(QuantScheme::Fp8Rows), row);
+                        self.engine.load_values(&values, Some(QuantScheme::FP8_ROWS), row);
                     }
                 }
             }
@@ -81,12 +79,13 @@ impl Plan {
     }
 }
 
-impl GemmPlan for Plan {
+impl Plan for GemmPlan {
     fn workspace_bytes(&self) -> usize {
         workspace::bytes_for([self.chunk_tokens * self.row_words])
     }
 
-    fn run(&self, _stream: Stream, args: GemmArgs<'_>) -> Result<()> {
+    fn run(&self, _stream: Stream, args: Args<'_>) -> Result<()> {
+        let Args::Gemm(args) = args else { return Err(args.mismatch()) };
         self.spec.check(&args, Place::Host, self.workspace_bytes())?;
         let problem = self.spec.problem;
         if problem.m == 0 {
@@ -95,7 +94,7 @@ impl GemmPlan for Plan {
         let x = args.x.host::<u8>("x")?;
         let x_scale = args.x_scale.map_or(Ok(&[][..]), |scales| scales.host::<u8>("x_scale"))?.as_chunks().0;
         let weights = Weights {
-            kind: Kind::new(WeightFormat::Fp8, problem.layout),
+            kind: Kind::new(problem.format(), problem.layout),
             codes: args.w.host("w")?,
             scales: args.w_scale.host("w_scale")?,
             rows: problem.n,
@@ -117,10 +116,10 @@ impl GemmPlan for Plan {
     }
 }
 
-/// Copies rows of `from_len` bytes to the starts of longer ones, and fills the rest with `padding`.
-pub fn pad_rows(from: &[u8], from_len: usize, to: &mut [u8], to_len: usize, padding: u8) {
+/// Copies rows of `from_len` bytes to the starts of longer ones, and fills the rest with copies of `padding`.
+pub fn pad_rows(from: &[u8], from_len: usize, to: &mut [u8], to_len: usize, padding: &[u8]) {
     for (from, to) in from.chunks_exact(from_len).zip(to.chunks_exact_mut(to_len)) {
         to[..from_len].copy_from_slice(from);
-        to[from_len..].fill(padding);
+        to[from_len..].iter_mut().zip(padding.iter().cycle()).for_each(|(byte, padding)| *byte = *padding);
     }
 }

@@ -2,7 +2,8 @@
 //!
 //! | Layer | Job |
 //! |---|---|
-//! | `isa` | One vector type per instruction set, and how it decodes FP8 and FP4 |
+//! | `isa` | One vector type per instruction set |
+//! | `formats` | One decoder per format, for each instruction set |
 //! | `engine` | The loops over one tile, written once for every instruction set |
 //! | `gemm`, `moe`, `quantize` | The operators: they cut a call into tiles and share them out |
 //! | `config`, `catalog`, `cost` | Kernel names, and which are worth trying |
@@ -13,10 +14,11 @@ mod config;
 mod convert;
 mod cost;
 mod engine;
+mod formats;
 mod gemm;
+mod harness;
 mod host;
 mod isa;
-mod lab;
 mod moe;
 mod pool;
 mod quantize;

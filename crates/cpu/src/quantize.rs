@@ -13,7 +13,7 @@ pub fn quantize(pool: &Pool, engine: &dyn Engine, spec: &QuantizeSpec, args: Qua
         return Ok(());
     }
     // A band is the rows that share their scales.
-    let band = QuantizeSpec { rows: scheme.group().0, ..*spec };
+    let band = QuantizeSpec { rows: scheme.group.0, ..*spec };
     let (x_bytes, code_bytes, scale_bytes) =
         (band.rows * columns * dtype.bytes(), band.code_bytes(), band.scale_bytes());
     let batch = rows_per_job(band.rows * columns);

@@ -10,7 +10,7 @@ use tilehone_core::*;
 fn values(count: usize, deviation: f32, seed: u64) -> Vec<f32> {
     let mut values = vec![0.0; count];
     let cpu = tilehone_cpu::open().unwrap();
-    cpu.lab().fill_random(MemMut::of(&mut values), Random::Normal(Dtype::F32, deviation), seed).unwrap();
+    cpu.harness().fill_random(MemMut::of(&mut values), Random::Normal(Dtype::F32, deviation), seed).unwrap();
     values
 }
 
@@ -35,7 +35,7 @@ fn gemms(m: usize, n: usize, k: usize) -> impl Strategy<Value = GemmProblem> {
 }
 
 fn moes(token: usize, eighths: usize, expert: usize, topk: usize) -> impl Strategy<Value = MoeProblem> {
-    let formats = [WeightFormat::Fp8, WeightFormat::Mxfp4, WeightFormat::Mxfp8];
+    let formats = WeightFormat::ALL;
     let schemes: Vec<_> = formats.into_iter().flat_map(|w| w.activations().iter().map(move |&a| (w, a))).collect();
     let activations = select(vec![Activation::Silu, Activation::Gelu, Activation::Swiglu]);
     let options = (select(schemes), activations, select(vec![Dtype::Bf16, Dtype::F16]), any::<bool>());
@@ -104,7 +104,7 @@ proptest! {
     #[test]
     fn a_gemm_needs_at_most_64_mb(problem in gemms(1 << 24, 1 << 20, 1 << 20), pick: Index) {
         let cpu = tilehone_cpu::open()?;
-        let plan = cpu.plan_gemm(&GemmSpec::tuned(problem), pick.get(&kernels(&*cpu, Problem::Gemm(problem))))?;
+        let plan = cpu.plan(&Spec::Gemm(GemmSpec::tuned(problem)), pick.get(&kernels(&*cpu, Problem::Gemm(problem))))?;
         prop_assert!(plan.workspace_bytes() <= 64_000_000);
     }
 
@@ -112,18 +112,18 @@ proptest! {
     fn any_gemm_kernel_matches_the_reference(problem in gemms(150, 600, 700), few in 0..4usize, pick: Index, seed: u64) {
         let problem @ GemmProblem { m, n, k, .. } = GemmProblem { m: problem.m >> (2 * few), ..problem };
         let cpu = tilehone_cpu::open()?;
-        let x = quantize(QuantScheme::Fp8Rows, &values(m * k, 1.0, seed), k);
-        let w = quantize(QuantScheme::Fp8Blocks, &values(n * k, 0.05, !seed), k);
+        let x = quantize(QuantScheme::FP8_ROWS, &values(m * k, 1.0, seed), k);
+        let w = quantize(WeightFormat::Fp8.scheme(), &values(n * k, 0.05, !seed), k);
         let mut packed = vec![0xFF; n * problem.padded_k()];
         cpu.pack_linear(Stream::DEFAULT, n, k, Mem::Host(&w.codes), MemMut::Host(&mut packed))?;
         if problem.layout == WeightLayout::Preshuffled {
-            packed = shuffle::shuffle_weight(&packed, n, k, 16)?;
+            packed = Shuffle::weights(16, k).apply(&packed);
         }
         let spec = GemmSpec { input: GemmInput::row_major(&problem), out: Dtype::F16, ..GemmSpec::tuned(problem) };
         let kernel = pick.get(&kernels(&*cpu, Problem::Gemm(problem))).clone();
-        let plan = cpu.plan_gemm(&spec, &kernel)?;
+        let plan = cpu.plan(&Spec::Gemm(spec), &kernel)?;
         let mut out = vec![0xFF; m * n * 2];
-        plan.run(Stream::DEFAULT, GemmArgs {
+        plan.run(Stream::DEFAULT, Args::Gemm(GemmArgs {
             x: Mem::Host(&x.codes),
             x_scale: Some(Mem::Host(&x.scales)),
             w: Mem::Host(&packed),
@@ -131,8 +131,8 @@ proptest! {
             bias: None,
             out: MemMut::Host(&mut out),
             workspace: MemMut::Host(&mut vec![0xFF; plan.workspace_bytes()]),
-        })?;
-        let want = reference::gemm(&reference::product, &w.matrix(), &x.dequantize(), k, None)?;
+        }))?;
+        let want = reference::gemm(&reference::product, &w.matrix(problem.format()), &x.dequantize(), k, None)?;
         let errors = Errors::measure(&Dtype::F16.decode(&out), &want, n);
         prop_assert!(Tolerance::GEMM.admits(&errors), "{kernel}: {errors}");
     }
@@ -156,16 +156,16 @@ proptest! {
         let mut packed = vec![0xFF; layout.bytes];
         cpu.pack_experts(Stream::DEFAULT, &weights, &layout, MemMut::Host(&mut packed))?;
 
-        let spec = MoeSpec { problem, layout, filter: ExpertFilter::None, swiglu_limit: None };
+        let spec = MoeSpec::timed(problem, layout);
         let kernel = pick.get(&kernels(&*cpu, Problem::Moe(problem))).clone();
         let longest = MoeSpec { problem: MoeProblem { token: 1 << 24, ..problem }, ..spec };
-        prop_assert!(cpu.plan_moe(&longest, &kernel)?.workspace_bytes() < 300 << 20);
-        let plan = cpu.plan_moe(&spec, &kernel)?;
+        prop_assert!(cpu.plan(&Spec::Moe(longest), &kernel)?.workspace_bytes() < 300 << 20);
+        let plan = cpu.plan(&Spec::Moe(spec), &kernel)?;
         let x = dtype.encode(&values(token * model_dim, 1.0, !seed));
         let topk_weight = values(token * topk, 0.5, 3);
         let ids: Vec<_> = values(token * topk, 2.0, seed).iter().map(|draw| (draw + 2.0) as i32).collect();
         let mut out = vec![0xFF; x.len()];
-        plan.run(Stream::DEFAULT, MoeArgs {
+        plan.run(Stream::DEFAULT, Args::Moe(MoeArgs {
             x: Mem::Host(&x),
             weights: Mem::Host(&packed),
             topk_weight: Mem::of(&topk_weight),
@@ -173,10 +173,10 @@ proptest! {
             filter: None,
             out: MemMut::Host(&mut out),
             workspace: MemMut::Host(&mut vec![0xFF; plan.workspace_bytes()]),
-        }, Stages::Both)?;
+        }, Stages::Both))?;
         let layer = reference::Moe { spec: &spec, weights: &weights, bias1: Some(&bias1), bias2: Some(&bias2), filter: &[] };
         let want = layer.run(&reference::product, &dtype.decode(&x), &topk_weight, &ids)?;
         let errors = Errors::measure(&dtype.decode(&out), &want, model_dim);
-        prop_assert!(Tolerance::moe(problem.activations).admits(&errors), "{kernel}: {errors}");
+        prop_assert!(problem.tolerance().admits(&errors), "{kernel}: {errors}");
     }
 }

@@ -1,15 +1,13 @@
 //! One GPU as a [`Backend`].
-#![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use tilehone_core::{
-    BLOCK, Backend, Buffer, Catalog, DeviceInfo, Error, ExpertLayout, ExpertWeights, GemmPlan, GemmProblem, GemmSpec,
-    Kernel, Lab, Libtype, Mem, MemMut, MoePlan, MoeSpec, Place, QuantizeArgs, QuantizeSpec, Queue, Result, Stream,
-    WeightLayout,
+    BLOCK, Backend, Buffer, Catalog, DeviceInfo, Error, ExpertLayout, ExpertWeights, GemmProblem, Harness, Kernel,
+    Libtype, Mem, MemMut, Place, Plan, QuantizeArgs, QuantizeSpec, Result, Spec, Stream, WeightLayout,
 };
 
-use crate::lab::CudaLab;
+use crate::harness::CudaHarness;
 use crate::runtime::{Context, cublaslt, driver_version, nvrtc};
 use crate::{gemm, moe, quantize};
 
@@ -17,7 +15,7 @@ struct Cuda {
     context: &'static Context,
     info: DeviceInfo,
     disabled: Vec<Libtype>,
-    lab: CudaLab,
+    harness: CudaHarness,
 }
 
 /// Opens a GPU. NVRTC is not needed until a kernel is missing from the cache.
@@ -34,7 +32,7 @@ pub fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
         cache_bytes: context.l2_bytes,
         memory_bytes: context.memory_bytes,
     };
-    Ok(Arc::new(Cuda { context, info, disabled: Libtype::disabled()?, lab: CudaLab::new(context) }))
+    Ok(Arc::new(Cuda { context, info, disabled: Libtype::disabled()?, harness: CudaHarness::new(context) }))
 }
 
 impl Backend for Cuda {
@@ -58,8 +56,8 @@ impl Backend for Cuda {
         if libtype == Libtype::Cublaslt { cublaslt::library().map(drop) } else { Ok(()) }
     }
 
-    fn lab(&self) -> &dyn Lab {
-        &self.lab
+    fn harness(&self) -> &dyn Harness {
+        &self.harness
     }
 
     fn alloc(&self, bytes: usize) -> Result<Buffer> {
@@ -75,14 +73,7 @@ impl Backend for Cuda {
     }
 
     fn fill(&self, stream: Stream, to: MemMut<'_>, byte: u8) -> Result<()> {
-        let to = to.as_mem();
-        to.expect("the memory to fill", self.place(), to.len())?;
-        // SAFETY: the range is a whole span on this device, and freeing it waits for the work on it.
-        unsafe { self.context.fill(stream, to.address(), to.len(), byte) }
-    }
-
-    fn new_queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(self.context.new_stream()?))
+        self.context.fill(stream, self.context.pointer("the memory to fill", to.as_mem(), 1)?, to.as_mem().len(), byte)
     }
 
     fn synchronize(&self, stream: Stream) -> Result<()> {
@@ -98,8 +89,8 @@ impl Backend for Cuda {
         let (packed, pitch) = (packed.as_mem(), k.next_multiple_of(BLOCK));
         w.expect("w", self.place(), n * k)?;
         packed.expect("packed", self.place(), n * pitch)?;
-        // SAFETY: both sizes were just checked, and the copy is waited for.
-        unsafe { self.context.pad_rows(stream, w.address(), packed.address(), k, pitch, n) }?;
+        let (from, to) = (self.context.pointer("w", w, 1)?, self.context.pointer("packed", packed, 1)?);
+        self.context.pad_rows(stream, from, to, k, pitch, n)?;
         self.synchronize(stream)
     }
 
@@ -117,15 +108,12 @@ impl Backend for Cuda {
         moe::pack::pack(self.context, stream, weights, layout, &packed)
     }
 
-    fn plan_gemm(&self, spec: &GemmSpec, kernel: &Kernel) -> Result<Box<dyn GemmPlan>> {
+    fn plan(&self, spec: &Spec, kernel: &Kernel) -> Result<Box<dyn Plan>> {
         spec.validate()?;
         self.available(kernel.libtype)?;
-        Ok(Box::new(gemm::Plan::new(self.context, spec, gemm::Config::of(kernel)?)?))
-    }
-
-    fn plan_moe(&self, spec: &MoeSpec, kernel: &Kernel) -> Result<Box<dyn MoePlan>> {
-        spec.validate()?;
-        self.available(kernel.libtype)?;
-        Ok(Box::new(moe::Plan::new(self.context, spec, moe::Pair::of(kernel)?)?))
+        Ok(match spec {
+            Spec::Gemm(spec) => Box::new(gemm::GemmPlan::new(self.context, spec, gemm::Config::of(kernel)?)?),
+            Spec::Moe(spec) => Box::new(moe::MoePlan::new(self.context, spec, moe::Pair::of(kernel)?)?),
+        })
     }
 }

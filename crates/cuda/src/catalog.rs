@@ -1,32 +1,14 @@
 //! The registry and the cost models, which need no GPU.
 
-use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use tilehone_core::{Candidate, Catalog, Entry, Error, GemmInput, GemmSpec, Kernel, Libtype, Problem, Result, Target};
+use tilehone_core::{Candidate, Catalog, Entry, GemmInput, Kernel, Libtype, Problem, Result, Spec, Target, kernel_id};
 
 use crate::chip::Chip;
+use crate::formats::Panels;
 use crate::runtime::Source;
 use crate::runtime::cache::Cache;
-use crate::{gemm, lab, moe, quantize};
-
-/// A family's valid configurations. A name is read by finding it here, so no other spelling parses.
-pub struct Registry<C> {
-    pub configs: Vec<C>,
-    by_name: HashMap<String, C>,
-}
-
-impl<C: Copy> Registry<C> {
-    pub fn new(configs: Vec<C>, name: impl Fn(&C) -> String) -> Self {
-        Self { by_name: configs.iter().map(|config| (name(config), *config)).collect(), configs }
-    }
-
-    /// `role` is what the error calls the kind of kernel that was needed.
-    pub fn parse(&self, name: &str, role: &str) -> Result<C> {
-        let unknown = || Error::Unsupported(format!("`{name}` is not a {role} kernel; `tilehone kernels` lists them"));
-        self.by_name.get(name).copied().ok_or_else(unknown)
-    }
-}
+use crate::{gemm, harness, moe, quantize};
 
 struct CudaCatalog;
 
@@ -52,10 +34,9 @@ impl Catalog for CudaCatalog {
 
     fn entries(&self) -> &[Entry] {
         static ENTRIES: LazyLock<Vec<Entry>> = LazyLock::new(|| {
-            // Tables store an entry's position as its `kernelId`, so GEMMs that came after the MoE's follow them.
-            let mut entries: Vec<_> = gemm::REGISTRY.configs.iter().map(gemm::Config::entry).collect();
-            let at = entries.len() - gemm::tile::Config::later().count();
-            entries.splice(at..at, moe::REGISTRY.configs.iter().map(moe::Config::entry));
+            let gemms = gemm::REGISTRY.configs.iter().map(gemm::Config::entry);
+            let mut entries: Vec<_> = gemms.chain(moe::REGISTRY.configs.iter().map(moe::Config::entry)).collect();
+            entries.sort_by_cached_key(|entry| kernel_id(&entry.name));
             entries
         });
         &ENTRIES
@@ -75,11 +56,18 @@ impl Catalog for CudaCatalog {
         }
     }
 
-    fn suits(&self, call: &GemmSpec, kernel: &Kernel) -> bool {
+    fn suits(&self, call: &Spec, kernel: &Kernel) -> bool {
+        let (Spec::Gemm(call), Libtype::Cublaslt) = (call, kernel.libtype) else { return true };
         let m = call.problem.m;
         let in_columns =
             matches!(call.input, GemmInput::Values(_)) || call.input == GemmInput::column_major(&call.problem);
-        kernel.libtype != Libtype::Cublaslt || (m.is_multiple_of(4) && in_columns)
+        m.is_multiple_of(4) && in_columns
+    }
+
+    fn slow_path(&self, call: &Spec) -> Option<&'static str> {
+        let Spec::Moe(call) = call else { return None };
+        let is_slow = moe::pack::panels_of(&call.layout).is_ok_and(|panels| panels != Panels::fastest(panels.format));
+        is_slow.then_some("the weights' scales vary too much along a row to be folded, so the MMAs are 16-bit")
     }
 
     fn candidates(&self, target: &Target, problem: &Problem) -> Vec<Candidate> {
@@ -95,7 +83,7 @@ impl Catalog for CudaCatalog {
 
     fn warm(&self, target: &Target, problem: &Problem, kernel: &Kernel) -> Result<usize> {
         let (chip, cache) = (Chip::of(target)?, Cache::from_env());
-        let all = sources(chip, problem, kernel)?.into_iter().chain(quantize::sources()).chain(lab::sources());
+        let all = sources(chip, problem, kernel)?.into_iter().chain(quantize::sources()).chain(harness::sources());
         all.map(|source| source.warm(chip.arch, cache.as_ref()).map(usize::from)).sum()
     }
 }

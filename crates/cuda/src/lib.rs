@@ -7,10 +7,12 @@ mod backend;
 mod catalog;
 mod chip;
 mod doctor;
+mod formats;
 mod gemm;
-mod lab;
+mod harness;
 mod moe;
 mod quantize;
+mod registry;
 mod runtime;
 #[cfg(test)]
 mod tests;
@@ -18,6 +20,4 @@ mod tests;
 pub use backend::open;
 pub use catalog::catalog;
 pub use doctor::{Finding, diagnose};
-#[cfg(feature = "faults")]
-pub use lab::make_illegal_access;
 pub use runtime::{device_count, search_beside};

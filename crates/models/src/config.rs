@@ -4,10 +4,8 @@ use fancy_regex::{Captures, Regex};
 use serde_json::{Map, Value};
 use tilehone_core::{Error, Result};
 
+use crate::MAX_SIZE;
 use crate::tensors::Tensors;
-
-/// The largest size in a config. Products of two, with small factors, cannot overflow.
-pub(crate) const MAX_SIZE: usize = 1 << 24;
 
 /// A model's `config.json`, with what the checkpoint's other files add to it.
 #[derive(Debug, Clone)]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use tilehone_core::{ActivationFormat, Error, Result, WeightLayout};
 
-use crate::config::MAX_SIZE;
+use crate::MAX_SIZE;
 use crate::scheme::Scheme;
 
 /// The program that runs the model, which decides how layers are fused and sharded.

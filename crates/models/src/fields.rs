@@ -7,7 +7,8 @@ use std::fmt::Display;
 use serde_json::{Map, Value};
 use tilehone_core::{Error, Result};
 
-use crate::config::{Config, MAX_SIZE, whole};
+use crate::MAX_SIZE;
+use crate::config::{Config, whole};
 
 /// A field whose name has one of these words may set a weight's size.
 const SIZE_WORDS: [&str; 17] = [

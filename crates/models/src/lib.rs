@@ -23,3 +23,6 @@ pub use deployment::{Deployment, Engine};
 pub use layer::{Experts, Gating, Layer, Model, Role, Shape};
 pub use log::{Sighting, parse_log_line};
 pub use scheme::Scheme;
+
+/// The largest size in a config. Products of two, with small factors, cannot overflow.
+const MAX_SIZE: usize = 1 << 24;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Deserialize;
 use tilehone_core::{BLOCK, Error, MX_GROUP, Result};
 
-use crate::config::MAX_SIZE;
+use crate::MAX_SIZE;
 use crate::scheme::Scheme;
 
 /// What may follow a module's path in the name of its codes, and in the name of their scales.

@@ -1,18 +1,21 @@
 //! A device with its cached plans.
 
 use pyo3::prelude::*;
-use tilehone::{GemmSpec, Place, Settings, Step};
+use tilehone::{Dispatched, Place, Settings, Step};
+use tilehone_core::{ExpertFilter, ExpertLayout, GemmSpec, MoeProblem};
 
 use crate::cache::PlanCache;
 use crate::error::Result;
-use crate::moe::MoeKey;
+
+/// A MoE's spec with its limit as bits, so that it can be hashed.
+pub(crate) type MoeKey = (MoeProblem, ExpertLayout, ExpertFilter, Option<u32>, bool);
 
 /// The CPU or one GPU.
 #[pyclass(frozen, module = "tilehone._native")]
 pub(crate) struct Device {
     pub(crate) inner: tilehone::Device,
-    pub(crate) gemms: PlanCache<GemmSpec, tilehone::GemmPlan>,
-    pub(crate) moes: PlanCache<MoeKey, tilehone::MoePlan>,
+    pub(crate) gemms: PlanCache<GemmSpec, Dispatched>,
+    pub(crate) moes: PlanCache<MoeKey, Dispatched>,
 }
 
 impl Device {

@@ -4,17 +4,18 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use tilehone::{GemmArgs, GemmInput, GemmProblem, GemmSpec, Place, WeightLayout};
+use tilehone::Dispatched;
+use tilehone_core::{Args, GemmArgs, GemmInput, GemmProblem, GemmSpec, Place, Plan, Spec, WeightLayout};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::names;
+use crate::formats;
 use crate::operand::{self, Tensor};
 
 /// A GEMM that is ready to run.
 #[pyclass(frozen, module = "tilehone._native")]
 pub(crate) struct GemmPlan {
-    plan: Arc<tilehone::GemmPlan>,
+    plan: Arc<Dispatched>,
     place: Place,
     x_scale_bytes: usize,
     #[pyo3(get)]
@@ -37,12 +38,12 @@ pub(crate) fn plan_gemm(
     let (m, n, k) = size;
     let layout = if preshuffled { WeightLayout::Preshuffled } else { WeightLayout::Plain };
     let input = match values {
-        Some(dtype) => GemmInput::Values(names::dtype(dtype)?),
+        Some(dtype) => GemmInput::Values(formats::dtype(dtype)?),
         None => GemmInput::Quantized { scale_strides: scale_strides.into() },
     };
-    let (out, bias) = (names::dtype(out)?, bias.map(names::dtype).transpose()?);
+    let (out, bias) = (formats::dtype(out)?, bias.map(formats::dtype).transpose()?);
     let spec = GemmSpec { problem: GemmProblem { m, n, k, layout }, input, out, bias, constant_weights };
-    let plan = device.gemms.get_or_plan(py, spec, || device.inner.plan_gemm(&spec))?;
+    let plan = device.gemms.get_or_plan(py, spec, || device.inner.plan(&Spec::Gemm(spec)))?;
     let workspace_bytes = plan.workspace_bytes();
     Ok(GemmPlan { plan, place: device.inner.place(), x_scale_bytes: spec.x_scale_bytes(), workspace_bytes })
 }
@@ -74,7 +75,7 @@ impl GemmPlan {
             out: out.mem_mut(place),
             workspace: workspace.mem_mut(place),
         };
-        Ok(py.detach(|| self.plan.run(operand::stream(stream), args))?)
+        Ok(py.detach(|| self.plan.run(operand::stream(stream), Args::Gemm(args)))?)
     }
 }
 

@@ -4,11 +4,13 @@
 mod cache;
 mod device;
 mod error;
+mod experts;
+mod formats;
 mod gemm;
 mod moe;
-mod names;
 mod operand;
 mod quantize;
+mod tune;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -34,14 +36,28 @@ mod _native {
     #[pymodule_export]
     use super::error::UntunedError;
     #[pymodule_export]
+    use super::experts::{ExpertLayout, expert_layout, expert_tensors, pack_experts};
+    #[pymodule_export]
+    use super::formats::{padded_scales, schemes, shuffle, weight_formats};
+    #[pymodule_export]
     use super::gemm::{GemmPlan, pack_linear, plan_gemm};
     #[pymodule_export]
-    use super::moe::{MoePlan, expert_layout, pack_experts, plan_moe};
+    use super::moe::{MoePlan, plan_moe};
     #[pymodule_export]
     use super::quantize::quantize;
     #[pymodule_export]
+    use super::tune::tune;
+    #[pymodule_export]
     use super::{main, search_beside};
 
+    #[pymodule_export]
+    const BLOCK: usize = tilehone_core::BLOCK;
+    #[pymodule_export]
+    const MX_GROUP: usize = tilehone_core::MX_GROUP;
+    #[pymodule_export]
+    const TILE_ROWS: usize = tilehone_core::Shuffle::TILE_ROWS;
+    #[pymodule_export]
+    const PIECE_BYTES: usize = tilehone_core::Shuffle::PIECE_BYTES;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
     #[pymodule_export]

@@ -1,11 +1,11 @@
 //! The stand-alone quantiser.
 
 use pyo3::prelude::*;
-use tilehone::{QuantizeArgs, QuantizeSpec};
+use tilehone_core::{QuantizeArgs, QuantizeSpec};
 
 use crate::device::Device;
 use crate::error::Result;
-use crate::names;
+use crate::formats;
 use crate::operand::{self, Tensor};
 
 #[pyfunction]
@@ -20,7 +20,7 @@ pub(crate) fn quantize(
 ) -> Result<()> {
     let ((rows, columns), (x, mut codes, mut scales)) = (size, tensors);
     let place = device.inner.place();
-    let spec = QuantizeSpec { scheme: names::scheme(scheme)?, dtype: names::dtype(dtype)?, rows, columns };
+    let spec = QuantizeSpec { scheme: formats::scheme(scheme)?, dtype: formats::dtype(dtype)?, rows, columns };
     let args = QuantizeArgs { x: x.mem(place), codes: codes.mem_mut(place), scales: scales.mem_mut(place) };
-    Ok(py.detach(|| device.inner.quantize(operand::stream(stream), &spec, args))?)
+    Ok(py.detach(|| device.inner.backend().quantize(operand::stream(stream), &spec, args))?)
 }

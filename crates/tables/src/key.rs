@@ -3,8 +3,8 @@
 use std::fmt;
 
 use tilehone_core::{
-    Activation, ActivationFormat, Dtype, Error, GemmProblem, MoeProblem, Problem, Result, Target, WeightFormat,
-    WeightLayout,
+    Activation, ActivationFormat, Dtype, Element, Error, GemmProblem, MoeProblem, Problem, Result, Target,
+    WeightFormat, WeightLayout,
 };
 
 use crate::Family;
@@ -12,11 +12,8 @@ use crate::cell::{self, Kind};
 
 const BF16: &str = "torch.bfloat16";
 const F16: &str = "torch.float16";
-pub(crate) const FP8: &str = "torch.float8_e4m3fn";
+pub(crate) const FP8: &str = Element::E4m3.describe().aiter_dtype;
 pub(crate) const FNUZ: &str = "torch.float8_e4m3fnuz";
-const FP4: &str = "torch.float4_e2m1fn_x2";
-const BLOCK_SCALES: &str = "QuantType.per_1x128";
-const MX_SCALES: &str = "QuantType.per_1x32";
 
 /// Whether `target` is an AMD GPU, for which lookup follows AITER's rules.
 pub fn is_amd(target: &Target) -> bool {
@@ -211,27 +208,15 @@ impl Key {
         if cell("use_g1u1") == "0" {
             return Err(refuse("use_g1u1", "runs only gated experts, with use_g1u1=1"));
         }
-        let activation = match cell("act_type") {
-            "ActivationType.Silu" => Activation::Silu,
-            "ActivationType.Gelu" => Activation::Gelu,
-            "ActivationType.Swiglu" => Activation::Swiglu,
-            _ => return Err(refuse("act_type", "runs only Silu, Gelu and Swiglu")),
-        };
+        let is_gate = |activation: &Activation| cell("act_type") == format!("ActivationType.{activation:?}");
+        let activation = Activation::ALL.into_iter().find(is_gate);
+        let activation = activation.ok_or_else(|| refuse("act_type", "runs only Silu, Gelu and Swiglu"))?;
         let dtype = match cell("dtype") {
             BF16 => Dtype::Bf16,
             F16 => Dtype::F16,
             _ => return Err(refuse("dtype", &format!("runs only {BF16} and {F16}"))),
         };
-        let weights = match (cell("q_dtype_w"), cell("q_type")) {
-            (FP8, BLOCK_SCALES | "QuantType.per_128x128") => WeightFormat::Fp8,
-            (FP8, MX_SCALES) => WeightFormat::Mxfp8,
-            (FP4, MX_SCALES) => WeightFormat::Mxfp4,
-            (FP8, _) => return Err(refuse("q_type", "runs FP8 experts only with per_1x128 or per_1x32 scales")),
-            (FP4, _) => return Err(refuse("q_type", "runs FP4 experts only with per_1x32 scales")),
-            (BF16 | F16 | "torch.float32", _) => return Err(refuse("q_dtype_w", "does not run unquantised experts")),
-            ("torch.int4", _) => return Err(refuse("q_dtype_w", "does not run INT4 experts")),
-            _ => return Err(refuse("q_dtype_w", &format!("runs only experts in {FP8} or {FP4}"))),
-        };
+        let weights = weight_format(cell("q_dtype_w"), cell("q_type")).map_err(|(column, why)| refuse(column, &why))?;
         let is_named = |format: &&ActivationFormat| match format {
             ActivationFormat::Unquantized => matches!(cell("q_dtype_a"), BF16 | F16),
             &&other => activation_dtype(other, dtype) == cell("q_dtype_a"),
@@ -255,6 +240,25 @@ impl Key {
     }
 }
 
+/// The format that AITER spells so, or else the column that we cannot run and why.
+fn weight_format(dtype: &str, quant_type: &str) -> std::result::Result<WeightFormat, (&'static str, String)> {
+    let Some(element) = Element::ALL.into_iter().find(|element| element.describe().aiter_dtype == dtype) else {
+        let known = Element::ALL.map(|element| element.describe().aiter_dtype).join(" or ");
+        let why = match dtype {
+            BF16 | F16 | "torch.float32" => "does not run unquantised experts".into(),
+            "torch.int4" => "does not run INT4 experts".into(),
+            _ => format!("runs only experts in {known}"),
+        };
+        return Err(("q_dtype_w", why));
+    };
+    let formats = || WeightFormat::ALL.into_iter().filter(|format| format.scheme().element == element);
+    let group = quant_type.strip_prefix("QuantType.").unwrap_or_default();
+    formats().find(|format| format.describe().aiter_quant_types.contains(&group)).ok_or_else(|| {
+        let groups: Vec<_> = formats().map(|format| format.describe().aiter_quant_types[0]).collect();
+        ("q_type", format!("runs {} experts only with {} scales", element.describe().label, groups.join(" or ")))
+    })
+}
+
 fn bits(dtype: &str) -> u32 {
     let is = |names: [&str; 2]| names.iter().any(|name| dtype.contains(name));
     if is(["float4", "int4"]) {
@@ -274,12 +278,8 @@ const fn dtype_name(dtype: Dtype) -> &'static str {
     }
 }
 
-const fn activation_dtype(format: ActivationFormat, dtype: Dtype) -> &'static str {
-    match format {
-        ActivationFormat::Fp8 | ActivationFormat::Mxfp8 => FP8,
-        ActivationFormat::Mxfp4 => FP4,
-        ActivationFormat::Unquantized => dtype_name(dtype),
-    }
+fn activation_dtype(format: ActivationFormat, dtype: Dtype) -> &'static str {
+    format.scheme().map_or(dtype_name(dtype), |scheme| scheme.element.describe().aiter_dtype)
 }
 
 impl From<&Problem> for Key {
@@ -287,16 +287,13 @@ impl From<&Problem> for Key {
         let shape = match problem {
             Problem::Gemm(gemm) => format!(",{},{},", gemm.n, gemm.k),
             Problem::Moe(moe) => {
-                let (weights, scales) = match moe.weights {
-                    WeightFormat::Fp8 => (FP8, BLOCK_SCALES),
-                    WeightFormat::Mxfp8 => (FP8, MX_SCALES),
-                    WeightFormat::Mxfp4 => (FP4, MX_SCALES),
-                };
+                let format = moe.weights.describe();
+                let (weights, scales) = (format.scheme.element.describe().aiter_dtype, format.aiter_quant_types[0]);
                 let MoeProblem { model_dim, inter_dim, expert, topk, activation, .. } = moe;
                 let (dtype, activations) = (dtype_name(moe.dtype), activation_dtype(moe.activations, moe.dtype));
                 format!(
                     ",{model_dim},{inter_dim},{expert},{topk},ActivationType.{activation:?},{dtype},{activations},\
-                     {weights},{scales},1,{},",
+                     {weights},QuantType.{scales},1,{},",
                     u8::from(moe.doweight_stage1)
                 )
             }

@@ -32,7 +32,9 @@ pub struct Measurement {
     pub us1: f64,
     /// The bytes that one call must move.
     pub bytes: f64,
-    /// The share of outputs beyond the tolerance.
+    /// The share of a MoE's intermediate that is beyond AITER's tolerance. A GEMM's row does not use it.
+    pub err1: f64,
+    /// The same share of the last stage's outputs: `errRatio`, or a MoE's `err2`.
     pub err_ratio: f64,
 }
 
@@ -137,7 +139,7 @@ impl Writer {
         let us = rounded(row.us, 4).max(1e-4);
         let us1 = rounded(row.us1.clamp(0.0, us), 4);
         let decimal = |value: f64, places| format!("{:?}", rounded(value, places));
-        let percent = format!("{:.1}%", row.err_ratio * 100.0);
+        let percent = |share: f64| format!("{:.1}%", share * 100.0);
         let mut cells = vec![
             ("gfx", row.target.gfx.clone()),
             ("cu_num", row.target.cu_num.to_string()),
@@ -158,8 +160,8 @@ impl Writer {
             ("tflops", rate(row.problem.flops() / us / 1e6)),
             ("bw", rate(row.bytes / us / 1e3)),
             ("errRatio", decimal(row.err_ratio, 4)),
-            ("err1", percent.clone()),
-            ("err2", percent),
+            ("err1", percent(row.err1)),
+            ("err2", percent(row.err_ratio)),
             ("_tag", if row.fallback { "fallback" } else { "" }.into()),
         ];
         cells.extend(Key::from(&row.problem).cells());

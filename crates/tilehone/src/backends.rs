@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use tilehone_core::{Backend, Catalog};
-
-use crate::{Place, Result, Target};
+use tilehone_core::{Backend, Catalog, Place, Result, Target};
 
 /// Opens a back end, with no tables.
 pub fn open_backend(place: Place) -> Result<Arc<dyn Backend>> {

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tilehone_core::Backend;
+use tilehone_core::{Backend, Buffer, DeviceInfo, Error, Mem, Place, Result, Spec, Stream};
+use tilehone_tune::Served;
+use tracing::subscriber::{NoSubscriber, with_default};
 
-use crate::dispatch::Dispatcher;
-use crate::{
-    Buffer, DeviceInfo, Error, ExpertLayout, ExpertWeights, GemmPlan, GemmSpec, Mem, MemMut, MoePlan, MoeSpec, Place,
-    Problem, QuantizeArgs, QuantizeSpec, Result, Settings, Stats, Stream,
-};
+use crate::dispatch::{Call, Dispatcher};
+use crate::plan::Dispatched;
+use crate::settings::Settings;
+use crate::stats::Stats;
 
 /// Reads `cpu`, `cuda` or `cuda:N`.
 ///
@@ -97,64 +98,18 @@ impl Device {
         self.dispatcher.counters().reset();
     }
 
-    /// Looks up, compiles and loads the kernel for a GEMM. Works during a graph capture.
-    ///
-    /// # Errors
-    /// If no kernel runs the problem, or strict mode is on and the problem has no tuned row.
-    pub fn plan_gemm(&self, spec: &GemmSpec) -> Result<GemmPlan> {
+    /// Looks up, compiles and loads the kernels for a call of any operator.
+    #[doc(hidden)]
+    pub fn plan(&self, spec: &Spec) -> Result<Dispatched> {
         spec.validate()?;
-        let backend = &*self.backend;
-        let suits = |kernel: &_| backend.catalog().suits(spec, kernel);
-        self.dispatcher.plan(backend, &Problem::Gemm(spec.problem), &suits, &|kernel| backend.plan_gemm(spec, kernel))
-    }
-
-    /// Looks up, compiles and loads the kernels for a MoE. Works during a graph capture.
-    ///
-    /// # Errors
-    /// If no kernel runs the problem, or strict mode is on and the problem has no tuned row.
-    pub fn plan_moe(&self, spec: &MoeSpec) -> Result<MoePlan> {
-        spec.validate()?;
-        let backend = &*self.backend;
-        self.dispatcher.plan(backend, &Problem::Moe(spec.problem), &|_| true, &|kernel| backend.plan_moe(spec, kernel))
-    }
-
-    /// Enqueues the quantiser, whose bits are the same on every device. May be captured in a CUDA graph.
-    ///
-    /// # Errors
-    /// If an operand's size or device is not what `spec` says.
-    pub fn quantize(&self, stream: Stream, spec: &QuantizeSpec, args: QuantizeArgs<'_>) -> Result<()> {
-        self.backend.quantize(stream, spec, args)
-    }
-
-    /// Copies `w`, `[n][k]` e4m3, to `packed`, which holds `n` rows of [`padded_k`](crate::GemmProblem::padded_k)
-    /// bytes, and waits. The scales need no packing.
-    ///
-    /// # Errors
-    /// If an operand's size or device is wrong.
-    pub fn pack_linear(&self, stream: Stream, n: usize, k: usize, w: Mem<'_>, packed: MemMut<'_>) -> Result<()> {
-        self.backend.pack_linear(stream, n, k, w, packed)
-    }
-
-    /// Inspects the experts, waiting for `stream`, and says how this device packs them and in how many bytes.
-    ///
-    /// # Errors
-    /// If no kernel runs the shape, or an operand's size or device is wrong.
-    pub fn expert_layout(&self, stream: Stream, weights: &ExpertWeights<'_>) -> Result<ExpertLayout> {
-        self.backend.expert_layout(stream, weights)
-    }
-
-    /// Writes the experts to `packed`, which holds `layout.bytes`, and waits.
-    ///
-    /// # Errors
-    /// If `layout` is not that of `weights`, or an operand's size or device is wrong.
-    pub fn pack_experts(
-        &self,
-        stream: Stream,
-        weights: &ExpertWeights<'_>,
-        layout: &ExpertLayout,
-        packed: MemMut<'_>,
-    ) -> Result<()> {
-        self.backend.pack_experts(stream, weights, layout, packed)
+        let (backend, catalog) = (&*self.backend, self.backend.catalog());
+        let call = Call {
+            problem: spec.problem(),
+            slow_path: catalog.slow_path(spec),
+            suits: &|kernel| catalog.suits(spec, kernel),
+            plan: &|kernel| backend.plan(spec, kernel),
+        };
+        self.dispatcher.plan(backend, &call)
     }
 
     /// Memory on the device, with unspecified contents.
@@ -195,6 +150,16 @@ impl Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Device({}, {})", self.place(), self.info().target)
+    }
+}
+
+#[doc(hidden)]
+impl tilehone_tune::Dispatch for Device {
+    fn plan(&self, spec: &Spec) -> Result<Served> {
+        // `verify` and `bench` report each lookup's step themselves, so its warning would only repeat them.
+        let plan = with_default(NoSubscriber::new(), || self.plan(spec))?;
+        let (kernel, step) = (plan.choice.kernel.clone(), Some(plan.choice.step));
+        Ok(Served { plan: Box::new(plan), kernel, step })
     }
 }
 

@@ -4,57 +4,64 @@ use std::collections::HashSet;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tilehone_core::Backend;
-use tilehone_tables::{Key, Lookup, Origin, shapes};
+use tilehone_core::{Backend, Error, Kernel, Plan, Problem, Result, Target};
+use tilehone_tables::{Key, Lookup, Recorder, Step, Tables};
 
+use crate::plan::{Choice, Dispatched};
+use crate::settings::Settings;
 use crate::stats::Counters;
-use crate::{Error, Kernel, Plan, Problem, Result, Settings, Step, Target};
-
-/// The kernel that a plan runs, and why.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Choice {
-    /// How the lookup ended, once rows whose kernels cannot run the call were passed over.
-    pub step: Step,
-    /// The kernel.
-    pub kernel: Kernel,
-    /// The row's file and line, at any step but [`Step::Default`].
-    pub origin: Option<Origin>,
-    /// Whether that row is tagged `fallback`.
-    pub fallback: bool,
-}
 
 /// Plans one call on a given kernel.
-type Planner<'a, P> = &'a dyn Fn(&Kernel) -> Result<Box<P>>;
+type Planner<'a> = &'a dyn Fn(&Kernel) -> Result<Box<dyn Plan>>;
+
+/// What dispatch needs to know of a call.
+pub(crate) struct Call<'a> {
+    pub problem: Problem,
+    /// See [`Catalog::slow_path`](tilehone_core::Catalog::slow_path).
+    pub slow_path: Option<&'static str>,
+    /// See [`Catalog::suits`](tilehone_core::Catalog::suits).
+    pub suits: &'a dyn Fn(&Kernel) -> bool,
+    pub plan: Planner<'a>,
+}
 
 pub(crate) struct Dispatcher {
     settings: Settings,
+    recorder: Option<Recorder>,
     counters: Arc<Counters>,
     reported: Seen<(Problem, Step)>,
     /// The problems, at the token counts to tune, whose misses have had a warning.
     missed: Seen<Problem>,
+    /// The shapes whose slow path has had a warning.
+    slow: Seen<Problem>,
     unfit: Seen<Kernel>,
 }
 
 impl Dispatcher {
     pub(crate) fn new(settings: Settings) -> Self {
-        Self { settings, counters: Arc::default(), reported: Seen::new(), missed: Seen::new(), unfit: Seen::new() }
+        Self {
+            recorder: settings.record.clone().map(Recorder::new),
+            settings,
+            counters: Arc::default(),
+            reported: Seen::new(),
+            missed: Seen::new(),
+            slow: Seen::new(),
+            unfit: Seen::new(),
+        }
+    }
+
+    fn tables(&self) -> &Tables {
+        self.settings.tables.general()
     }
 
     pub(crate) fn counters(&self) -> &Counters {
         &self.counters
     }
 
-    pub(crate) fn plan<P: ?Sized>(
-        &self,
-        backend: &dyn Backend,
-        problem: &Problem,
-        suits: &dyn Fn(&Kernel) -> bool,
-        planner: Planner<'_, P>,
-    ) -> Result<Plan<P>> {
+    pub(crate) fn plan(&self, backend: &dyn Backend, call: &Call<'_>) -> Result<Dispatched> {
+        let Call { ref problem, suits, plan: planner, .. } = *call;
         let target = &backend.info().target;
         let mut search = Search { backend, planner, refusals: Vec::new(), outcome: None };
-        let tables = &self.settings.tables;
+        let tables = self.tables();
         // A row that would be slow on this form of the call gives way to another tuned one, but to nothing less.
         let suitable = |kernel: &Kernel| suits(kernel) && backend.available(kernel.libtype).is_ok();
         let choosy = tables.lookup(target, problem, suitable).step.is_tuned();
@@ -69,15 +76,16 @@ impl Dispatcher {
                 first.ok_or_else(|| search.failure(problem))?.kernel
             }
         };
-        let inner = search.outcome.take().expect("the search settled on `kernel`")?;
+        let plan = search.outcome.take().expect("the search settled on `kernel`")?;
         let (origin, fallback) = found.row.map_or((None, false), |row| (Some(row.origin.clone()), row.fallback));
-        let choice = Choice { step: found.step, kernel, origin, fallback };
+        let mut choice = Choice { step: found.step, kernel, origin, fallback };
         if problem.tokens() == 0 {
-            return Ok(Plan { inner, choice, counters: None });
+            return Ok(Dispatched { plan, choice, counters: None });
         }
 
         let reason = || self.reason(target, problem, &found, &search.refusals);
-        if self.reported.is_new((*problem, choice.step)) {
+        let is_only_slow = call.slow_path.is_some() && choice.step.is_tuned();
+        if !is_only_slow && self.reported.is_new((*problem, choice.step)) {
             self.report(target, problem, &choice, &reason);
         }
         if self.settings.strict && !choice.step.is_tuned() {
@@ -88,7 +96,14 @@ impl Dispatcher {
                 reason()
             )));
         }
-        Ok(Plan { inner, choice, counters: Some(Arc::clone(&self.counters)) })
+        // No tuning would mend a slow path, so strict mode lets it pass and it is not recorded.
+        if let Some(why) = call.slow_path {
+            choice.step = choice.step.max(Step::Nearest);
+            if self.slow.is_new(problem.with_tokens(0)) {
+                tracing::warn!("{problem} takes a slower path than rows are tuned on, and counts as untuned: {why}");
+            }
+        }
+        Ok(Dispatched { plan, choice, counters: Some(Arc::clone(&self.counters)) })
     }
 
     /// A table may name a kernel that this version lacks, or one that was never valid for its row.
@@ -109,7 +124,7 @@ impl Dispatcher {
                 format!("; {} ({}) cannot run this call: {}", row.kernel, row.origin, why.replace('\n', " "))
             }
             None if found.step.is_tuned() => String::new(),
-            None => self.settings.tables.nearest(target, problem).map_or_else(String::new, |near| format!("; {near}")),
+            None => self.tables().nearest(target, problem).map_or_else(String::new, |near| format!("; {near}")),
         }
     }
 
@@ -127,8 +142,8 @@ impl Dispatcher {
             tracing::info!("tuned {}", line());
         } else if self.missed.is_new(problem.with_tokens(tune_at)) {
             tracing::warn!("untuned {} tune_at={tune_at}", line());
-            if let Some(folder) = &self.settings.record
-                && let Err(error) = shapes::record(folder, &[key.with_tokens(tune_at)])
+            if let Some(recorder) = &self.recorder
+                && let Err(error) = recorder.record(self.tables(), target, problem)
             {
                 tracing::error!("TILEHONE_RECORD: {error}");
             }
@@ -138,14 +153,14 @@ impl Dispatcher {
 }
 
 /// Tries kernels in turn, until one plans or fails in a way that another would not mend.
-struct Search<'a, P: ?Sized> {
+struct Search<'a> {
     backend: &'a dyn Backend,
-    planner: Planner<'a, P>,
+    planner: Planner<'a>,
     refusals: Vec<(Kernel, Error)>,
-    outcome: Option<Result<Box<P>>>,
+    outcome: Option<Result<Box<dyn Plan>>>,
 }
 
-impl<P: ?Sized> Search<'_, P> {
+impl Search<'_> {
     fn settles_on(&mut self, kernel: &Kernel) -> bool {
         if self.refusals.iter().any(|(refused, _)| refused == kernel) {
             return false;

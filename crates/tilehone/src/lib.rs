@@ -8,7 +8,8 @@
 //! 4. Run the [`Plan`]. This only checks the operands and enqueues, so a CUDA graph can capture it.
 //!
 //! Operands are bytes: a [`Mem`] or [`MemMut`] from a slice, from a [`Buffer`], or from another library's GPU memory
-//! through [`foreign`]. [`Device::stats`] counts the calls that each lookup [`Step`] served.
+//! through [`foreign`]. [`Device::stats`] counts the calls that each lookup [`Step`] served, and [`tune`]
+//! adds the rows that are missing.
 //!
 //! ```
 #![doc = include_str!("../examples/linear.rs")]
@@ -21,21 +22,31 @@ mod dispatch;
 pub mod foreign;
 mod log;
 mod plan;
+mod released;
 mod settings;
 mod stats;
+mod tuning;
 
 #[doc(hidden)]
 pub use backends::{catalog_for, catalogs, gpu_count, open_backend};
 pub use device::{Device, default_place, parse_place};
-pub use dispatch::Choice;
 pub use log::log_to_stderr;
-pub use plan::{GemmPlan, MoePlan, Plan};
+#[doc(hidden)]
+pub use log::log_with;
+#[doc(hidden)]
+pub use plan::Dispatched;
+pub use plan::{Choice, Plan};
+pub use released::{
+    ActivationFormat, ExpertLayout, ExpertShape, ExpertWeights, GemmInput, GemmPlan, GemmProblem, GemmSpec, MoePlan,
+    MoeProblem, MoeSpec, Problem, QuantScheme, QuantizeSpec, Tables, WeightFormat,
+};
 pub use settings::Settings;
 pub use stats::Stats;
 pub use tilehone_core::{
-    Activation, ActivationFormat, Buffer, DeviceInfo, Dtype, Error, ExpertFilter, ExpertLayout, ExpertShape,
-    ExpertWeights, GemmArgs, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, Mem, MemMut, MoeArgs, MoeProblem,
-    MoeSpec, Place, Problem, QuantScheme, QuantizeArgs, QuantizeSpec, Result, Stream, Target, WeightFormat,
-    WeightLayout,
+    Activation, Buffer, DeviceInfo, Dtype, Error, ExpertFilter, GemmArgs, Kernel, Libtype, Mem, MemMut, MoeArgs, Place,
+    QuantizeArgs, Result, Stream, Target, WeightLayout,
 };
-pub use tilehone_tables::{Origin, Step, Tables};
+pub use tilehone_tables::{Origin, Step};
+#[doc(hidden)]
+pub use tuning::tune_until;
+pub use tuning::{TuneOptions, TuneSummary, tune};

@@ -14,12 +14,13 @@
 use std::fmt::{self, Write as _};
 use std::io::{self, Write as _};
 
+use tilehone_core::{Error, Result};
+use tilehone_tables::escape;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
-
-use crate::{Error, Result};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 /// Prints tilehone's [`tracing`] events on standard error, for programs with no subscriber of their own.
 ///
@@ -29,9 +30,22 @@ use crate::{Error, Result};
 /// # Errors
 /// If `TILEHONE_LOG` is not a level.
 pub fn log_to_stderr() -> Result<()> {
-    let level = parse_level(&std::env::var("TILEHONE_LOG").unwrap_or_default())?;
-    tracing::subscriber::set_global_default(Stderr(level)).ok();
-    Ok(())
+    // One write keeps the lines of a server's ranks whole, and a closed pipe is no reason to fail a call.
+    log_with(|_, line| {
+        drop(io::stderr().write_all(format!("[tilehone] {}\n", escape::printable_lines(line)).as_bytes()))
+    })
+}
+
+/// As [`log_to_stderr`], but each line goes to `write`. After an error, warnings are still logged.
+#[doc(hidden)]
+pub fn log_with(write: fn(Level, &str)) -> Result<()> {
+    let level = parse_level(&std::env::var("TILEHONE_LOG").unwrap_or_default());
+    tracing::subscriber::set_global_default(subscriber(level.clone().unwrap_or(LevelFilter::WARN), write)).ok();
+    level.map(drop)
+}
+
+pub(crate) fn subscriber(level: LevelFilter, write: impl Fn(Level, &str) + Send + Sync + 'static) -> impl Subscriber {
+    tracing_subscriber::registry().with(Lines(write)).with(Targets::new().with_target("tilehone", level))
 }
 
 fn parse_level(text: &str) -> Result<LevelFilter> {
@@ -43,42 +57,20 @@ fn parse_level(text: &str) -> Result<LevelFilter> {
     }
 }
 
-struct Stderr(LevelFilter);
+/// Hands each event to a function as one line of text.
+struct Lines<F>(F);
 
-impl Subscriber for Stderr {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && metadata.target().starts_with("tilehone") && *metadata.level() <= self.0
-    }
-
-    fn max_level_hint(&self) -> Option<LevelFilter> {
-        Some(self.0)
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let mut line = String::from("[tilehone]");
+impl<S: Subscriber, F: Fn(Level, &str) + 'static> Layer<S> for Lines<F> {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let mut line = String::new();
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            match field.name() {
-                "message" => write!(line, " {value:?}"),
+            let _ = match field.name() {
+                "message" => write!(line, "{value:?}"),
                 name => write!(line, " {name}={value:?}"),
-            }
-            .ok();
+            };
         });
-        line.push('\n');
-        // One write keeps the lines of a server's ranks whole, and a closed pipe is no reason to fail a call.
-        io::stderr().write_all(line.as_bytes()).ok();
+        self.0(*event.metadata().level(), &line);
     }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-
-    fn enter(&self, _: &Id) {}
-
-    fn exit(&self, _: &Id) {}
 }
 
 #[cfg(test)]

@@ -1,72 +1,73 @@
 //! Operators that are ready to run.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
-use tilehone_core::Stages;
+use tilehone_core::{Args, Kernel, Result, Stream};
+use tilehone_tables::{Origin, Step};
 
 use crate::stats::Counters;
-use crate::{Choice, GemmArgs, MoeArgs, Result, Stream};
 
-/// An operator whose kernel is chosen, compiled and loaded. It may run from any thread and on any stream.
-pub struct Plan<P: ?Sized> {
-    pub(crate) inner: Box<P>,
+/// The kernel that a plan runs, and why.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Choice {
+    /// How the lookup ended, once rows whose kernels cannot run the call were passed over.
+    pub step: Step,
+    /// The kernel.
+    pub kernel: Kernel,
+    /// The row's file and line, at any step but [`Step::Default`].
+    pub origin: Option<Origin>,
+    /// Whether that row is tagged `fallback`.
+    pub fallback: bool,
+}
+
+/// A back end's plan of any operator, which counts its runs under the lookup step that chose it.
+pub struct Dispatched {
+    pub(crate) plan: Box<dyn tilehone_core::Plan>,
     pub(crate) choice: Choice,
     /// `None` for an empty batch, which runs no kernel.
     pub(crate) counters: Option<Arc<Counters>>,
 }
 
-/// What [`Device::plan_gemm`](crate::Device::plan_gemm) gives.
-pub type GemmPlan = Plan<dyn tilehone_core::GemmPlan>;
-
-/// What [`Device::plan_moe`](crate::Device::plan_moe) gives.
-pub type MoePlan = Plan<dyn tilehone_core::MoePlan>;
-
-impl<P: ?Sized> Plan<P> {
-    /// The kernel that runs, and the lookup step that led to it.
-    pub fn choice(&self) -> &Choice {
-        &self.choice
+impl tilehone_core::Plan for Dispatched {
+    fn workspace_bytes(&self) -> usize {
+        self.plan.workspace_bytes()
     }
 
-    fn count(&self) {
+    fn run(&self, stream: Stream, args: Args<'_>) -> Result<()> {
+        self.plan.run(stream, args)?;
         if let Some(counters) = &self.counters {
             counters.add(self.choice.step);
         }
+        Ok(())
     }
 }
 
-impl GemmPlan {
-    /// Scratch bytes that a run needs: 64 MB at most, and often none.
-    pub fn workspace_bytes(&self) -> usize {
-        self.inner.workspace_bytes()
-    }
-
-    /// Enqueues `out = x * w^T + bias` on `stream`. May be captured in a CUDA graph.
-    ///
-    /// # Errors
-    /// If an operand's size, alignment or device is not the one planned for, or the driver refuses the launch.
-    pub fn run(&self, stream: Stream, args: GemmArgs<'_>) -> Result<()> {
-        self.inner.run(stream, args).inspect(|()| self.count())
-    }
+/// An operator whose kernel is chosen, compiled and loaded. It may run from any thread and on any stream.
+pub struct Plan<P: ?Sized> {
+    dispatched: Dispatched,
+    operator: PhantomData<Box<P>>,
 }
 
-impl MoePlan {
-    /// Scratch bytes that a run needs: under 2 GB at any token count.
-    pub fn workspace_bytes(&self) -> usize {
-        self.inner.workspace_bytes()
+impl<P: ?Sized> Plan<P> {
+    pub(crate) fn new(dispatched: Dispatched) -> Self {
+        Self { dispatched, operator: PhantomData }
     }
 
-    /// Enqueues the MoE on `stream`. May be captured in a CUDA graph, which then serves any routing.
-    ///
-    /// # Errors
-    /// If an operand's size, alignment or device is not the one planned for, or the driver refuses a launch.
-    pub fn run(&self, stream: Stream, args: MoeArgs<'_>) -> Result<()> {
-        self.inner.run(stream, args, Stages::Both).inspect(|()| self.count())
+    /// The kernel that runs, and the lookup step that led to it.
+    pub fn choice(&self) -> &Choice {
+        &self.dispatched.choice
+    }
+
+    pub(crate) fn dispatched(&self) -> &Dispatched {
+        &self.dispatched
     }
 }
 
 impl<P: ?Sized> fmt::Debug for Plan<P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Plan").field("choice", &self.choice).finish_non_exhaustive()
+        f.debug_struct("Plan").field("choice", self.choice()).finish_non_exhaustive()
     }
 }

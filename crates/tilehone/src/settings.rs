@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Error, Result, Tables};
+use tilehone_core::{Error, Result};
+
+use crate::released::Tables;
 
 /// The tables to look problems up in, and what to do about a problem that has no tuned row.
 ///

@@ -3,7 +3,7 @@
 use std::ops::Index;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::Step;
+use tilehone_tables::Step;
 
 /// How many calls each lookup step has served. A call that a CUDA graph replays counts once, at its capture.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]

@@ -1,11 +1,11 @@
 //! Times the dispatched kernel beside the default and any others.
 
-use tilehone_core::{Backend, Error, Kernel, Limits, Problem, Result};
+use tilehone_core::{Backend, Error, Kernel, Limits, Plan, Problem, Result};
+use tilehone_tables::Step;
 
-use crate::plan::{compile_all, stages};
+use crate::plan::{Dispatch, Served, compile_all, default_plan, stages};
 use crate::testbed::Testbed;
-use crate::timing::Purpose;
-use crate::{Dispatch, Gain, Plan, Served};
+use crate::timing::{Gain, Purpose};
 
 /// One kernel's time on one problem.
 #[derive(Debug, Clone, PartialEq)]
@@ -20,7 +20,7 @@ pub struct Timing {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Benchmark {
     /// The lookup step that chose the dispatched kernel.
-    pub step: String,
+    pub step: Step,
     /// What the public operator runs.
     pub dispatched: Timing,
     /// What it would run with no tables.
@@ -32,7 +32,7 @@ pub struct Benchmark {
 }
 
 struct Field {
-    default: (Kernel, Plan),
+    default: (Kernel, Box<dyn Plan>),
     dispatched: Served,
     named: Vec<Result<Served>>,
 }
@@ -48,7 +48,7 @@ pub fn bench(
     named: &[Kernel],
     progress: &dyn Fn(),
 ) -> Result<Vec<Result<Benchmark>>> {
-    let limits = backend.lab().limits()?;
+    let limits = backend.harness().limits()?;
     let mut testbed = Testbed::for_timing(backend);
     let mut results = Vec::new();
     for stage in stages(problems.iter().enumerate(), |&(_, &problem)| problem) {
@@ -56,7 +56,7 @@ pub fn bench(
         let fields = compile_all(&specs, |spec| {
             let spec = spec.as_ref().map_err(Error::clone)?;
             let named = named.iter().map(|kernel| Served::new(backend, dispatch, spec, Some(kernel))).collect();
-            Ok(Field { dispatched: dispatch.plan(spec)?, default: Plan::default(backend, spec)?, named })
+            Ok(Field { dispatched: dispatch.plan(spec)?, default: default_plan(backend, spec)?, named })
         });
         for ((index, problem), field) in stage.into_iter().zip(fields) {
             match field.and_then(|field| race(&mut testbed, problem, &field, limits)) {
@@ -78,7 +78,7 @@ fn race(testbed: &mut Testbed<'_>, problem: &Problem, field: &Field, limits: Lim
             lanes.push((&served.kernel, &served.plan));
         }
     }
-    let plans: Vec<&Plan> = lanes.iter().map(|&(_, plan)| plan).collect();
+    let plans: Vec<&dyn Plan> = lanes.iter().map(|&(_, plan)| &**plan).collect();
     let (times, bytes) = testbed.case(problem)?.time(&plans, Purpose::Final)?;
     let timing = |kernel: &Kernel| {
         let lane = lanes.iter().position(|&(other, _)| other == kernel).expect("every kernel has a lane");
@@ -86,7 +86,7 @@ fn race(testbed: &mut Testbed<'_>, problem: &Problem, field: &Field, limits: Lim
     };
     let named = field.named.iter().map(|served| served.as_ref().map(|s| timing(&s.kernel)).map_err(Error::clone));
     Ok(Benchmark {
-        step: field.dispatched.step.clone().unwrap_or_default(),
+        step: field.dispatched.step.unwrap_or(Step::Default),
         dispatched: timing(&field.dispatched.kernel),
         default: timing(&field.default.0),
         named: named.collect(),

@@ -11,9 +11,10 @@ use std::process::{Child, Command, Stdio};
 use serde::{Deserialize, Serialize};
 use tilehone_core::{Error, Problem, Result};
 
-use crate::pool::batches;
+use crate::job::{Job, Settings};
+use crate::pool::{Launcher, Pool};
+use crate::scheduler::{Report, Scheduler, WorkerInfo, batches};
 use crate::worker::{Event, die, events_of, lose, requests, send};
-use crate::{Farm, Job, Launcher, Pool, Report, Settings, Station};
 
 /// Batches per device, so that a lost or slow machine holds up little.
 const BATCHES_PER_DEVICE: usize = 3;
@@ -28,7 +29,7 @@ struct Batch {
 pub struct Cluster {
     broker: Child,
     events: Box<dyn Iterator<Item = Event>>,
-    stations: Vec<Station>,
+    devices: Vec<WorkerInfo>,
 }
 
 impl Cluster {
@@ -38,11 +39,11 @@ impl Cluster {
         let spawned = broker.stdin(Stdio::piped()).stdout(Stdio::piped()).process_group(0).spawn();
         let unstarted = |error| Error::Unavailable(format!("cannot run {}: {error}", broker.get_program().display()));
         let mut broker = spawned.map_err(unstarted)?;
-        let mut cluster = Self { events: Box::new(events_of(&mut broker)), broker, stations: Vec::new() };
+        let mut cluster = Self { events: Box::new(events_of(&mut broker)), broker, devices: Vec::new() };
         loop {
             match cluster.next()? {
-                Event::Ready(station) => cluster.stations.push(*station),
-                Event::Assembled if !cluster.stations.is_empty() => return Ok(cluster),
+                Event::Ready(device) => cluster.devices.push(*device),
+                Event::Assembled if !cluster.devices.is_empty() => return Ok(cluster),
                 _ => return Err(Error::Unavailable("the cluster has no device to tune on".into())),
             }
         }
@@ -57,14 +58,14 @@ impl Cluster {
     }
 }
 
-impl Farm for Cluster {
-    fn stations(&self) -> Vec<Station> {
-        self.stations.clone()
+impl Scheduler for Cluster {
+    fn devices(&self) -> Vec<WorkerInfo> {
+        self.devices.clone()
     }
 
     fn run(&mut self, jobs: Vec<Job>, settings: &Settings, report: &mut dyn FnMut(Report) -> Result<()>) -> Result<()> {
         let mut open: Vec<Problem> = jobs.iter().map(|job| job.problem).collect();
-        let size = jobs.len().div_ceil(BATCHES_PER_DEVICE * self.stations.len());
+        let size = jobs.len().div_ceil(BATCHES_PER_DEVICE * self.devices.len());
         let batch = |jobs| Batch { settings: settings.clone(), jobs };
         let batches: Vec<Batch> = batches(jobs, size).into_iter().map(batch).collect();
         let line = serde_json::to_string(&batches).expect("a batch is plain data") + "\n";
@@ -95,7 +96,7 @@ impl Drop for Cluster {
 pub fn serve_batch(launcher: Launcher) -> ! {
     let requests = requests::<Batch>();
     let mut pool = Pool::start(&[launcher]).unwrap_or_else(|error| lose(&error));
-    pool.stations().into_iter().for_each(|station| send(&Event::Ready(Box::new(station))));
+    pool.devices().into_iter().for_each(|device| send(&Event::Ready(Box::new(device))));
     for Batch { settings, jobs } in requests {
         let mut forward = |report| {
             if let Report::Done(outcome) = report {

@@ -17,20 +17,18 @@
 //! Two names are no candidates: `alone` hides the real ones, and `reference` aborts whenever the reference is computed.
 //!
 //! With any `timed` candidate the clock is simulated: real kernels take 1000 microseconds, and times vary by 2%.
+#![allow(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tilehone_core::{
-    Backend, Buffer, Candidate, Catalog, DeviceInfo, Dtype, Entry, Error, ExpertLayout, ExpertWeights, GemmArgs,
-    GemmPlan, GemmSpec, Kernel, Lab, Libtype, Limits, MAX_EXPERTS, Matrix, Mem, MemMut, MoeArgs, MoePlan, MoeSpec,
-    Place, Problem, QuantizeArgs, QuantizeSpec, Queue, Race, Random, Result, Role, Stages, Step, Stream, Target,
+    Args, Backend, Buffer, Candidate, Catalog, DeviceInfo, DeviceSpan, Dtype, Entry, Error, ExpertLayout,
+    ExpertWeights, Harness, Kernel, Libtype, Limits, MAX_EXPERTS, Matrix, Mem, MemMut, Place, Plan, Problem,
+    QuantizeArgs, QuantizeSpec, Race, Random, Replay, Result, Role, Spec, Stream, Target,
 };
 
 const MARK: &str = "_faulty_";
-
-/// Enqueues an illegal access on a device.
-pub type IllegalAccess = fn(Place, Stream) -> Result<()>;
 
 /// Simulated microseconds that calls have taken since this was last read.
 static CLOCK_US: AtomicUsize = AtomicUsize::new(0);
@@ -38,7 +36,7 @@ static CLOCK_US: AtomicUsize = AtomicUsize::new(0);
 static RACING: AtomicBool = AtomicBool::new(false);
 
 /// Adds the candidates that `TILEHONE_FAULTS` lists to a back end.
-pub fn inject(inner: Arc<dyn Backend>, illegal_access: IllegalAccess) -> Arc<dyn Backend> {
+pub fn inject(inner: Arc<dyn Backend>) -> Arc<dyn Backend> {
     let Ok(list) = std::env::var("TILEHONE_FAULTS") else { return inner };
     let fault = |fault: &str| match fault.split_once('@') {
         Some((kind, tokens)) => (kind.to_owned(), tokens.parse().ok()),
@@ -49,7 +47,6 @@ pub fn inject(inner: Arc<dyn Backend>, illegal_access: IllegalAccess) -> Arc<dyn
     Arc::new(FaultyBackend {
         inner,
         catalog,
-        illegal_access,
         simulated: list.contains("timed"),
         no_reference: list.contains("reference"),
     })
@@ -114,105 +111,68 @@ impl Catalog for FaultyCatalog {
 struct FaultyBackend {
     inner: Arc<dyn Backend>,
     catalog: &'static FaultyCatalog,
-    illegal_access: IllegalAccess,
     simulated: bool,
     no_reference: bool,
 }
 
-impl FaultyBackend {
-    /// Plans `kernel`, or the real default in place of a faulty one.
-    fn plan<P: ?Sized>(
-        &self,
-        problem: Problem,
-        kernel: &Kernel,
-        plan: impl Fn(&Kernel) -> Result<Box<P>>,
-    ) -> Result<FaultyPlan<P>> {
-        let kind = kind_of(&kernel.name);
-        let real = kind.map(|_| crate::plan::candidates(&*self.inner, &problem).swap_remove(0).kernel);
-        Ok(FaultyPlan {
-            real: plan(real.as_ref().unwrap_or(kernel))?,
-            kind: kind.unwrap_or("timed1000x1000").into(),
-            tokens: problem.tokens(),
-            backend: Arc::clone(&self.inner),
-            illegal_access: self.illegal_access,
-            calls: AtomicUsize::new(0),
-        })
-    }
-}
-
-struct FaultyPlan<P: ?Sized> {
-    real: Box<P>,
+struct FaultyPlan {
+    real: Box<dyn Plan>,
     kind: String,
     tokens: usize,
     backend: Arc<dyn Backend>,
-    illegal_access: IllegalAccess,
     calls: AtomicUsize,
 }
 
-impl<P: ?Sized> FaultyPlan<P> {
-    fn workspace(&self, real_bytes: usize) -> usize {
-        if self.kind == "greedy" { 1 << 60 } else { real_bytes }
+impl FaultyPlan {
+    fn make_illegal_access(&self) -> Result<()> {
+        let Place::Cuda(ordinal) = self.backend.place() else { std::process::abort() };
+        // SAFETY: the first page is never mapped, so the kernel that writes there faults and changes nothing.
+        let nowhere = unsafe { DeviceSpan::new(ordinal, 256, 256).assume_exclusive() };
+        self.backend.harness().fill_random(MemMut::Device(nowhere), Random::Bytes(0, 255), 0)
     }
 
-    fn call(
-        &self,
-        stream: Stream,
-        skewed: bool,
-        mut out: MemMut<'_>,
-        real: impl FnOnce(MemMut<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let (first, bytes) = (self.calls.fetch_add(1, Ordering::Relaxed) == 0, out.as_mem().len());
+    /// Whether over half of the tokens go to one expert.
+    fn is_skewed(&self, args: &Args<'_>) -> bool {
+        let Args::Moe(args, _) = args else { return false };
+        let ids = args.topk_ids.host::<i32>("topk_ids").unwrap_or_default();
+        let mut loads = [0; MAX_EXPERTS];
+        ids.iter().flat_map(|&id| usize::try_from(id)).for_each(|id| loads[id] += 1);
+        loads.into_iter().any(|load| load > self.tokens / 2)
+    }
+}
+
+impl Plan for FaultyPlan {
+    fn workspace_bytes(&self) -> usize {
+        if self.kind == "greedy" { 1 << 60 } else { self.real.workspace_bytes() }
+    }
+
+    fn run(&self, stream: Stream, mut args: Args<'_>) -> Result<()> {
+        let (first, bytes) = (self.calls.fetch_add(1, Ordering::Relaxed) == 0, args.out().as_mem().len());
         match self.kind.as_str() {
-            "late" if first => real(out),
+            "late" if first => self.real.run(stream, args),
             "abort" | "late" => std::process::abort(),
             "killed" => crate::worker::die(),
             "spin" => loop {
                 std::thread::park();
             },
-            "illegal" => (self.illegal_access)(self.backend.place(), stream),
-            "zeros" => self.backend.fill(stream, out, 0),
+            "illegal" => self.make_illegal_access(),
+            "zeros" => self.backend.fill(stream, args.out().reborrow(), 0),
             "idle" => Ok(()),
             "lastrow" => {
-                real(out.reborrow())?;
+                let mut out = std::mem::replace(args.out(), MemMut::Host(&mut []));
+                let mut shorter: Args<'_> = args;
+                *shorter.out() = out.reborrow();
+                self.real.run(stream, shorter)?;
                 self.backend.fill(stream, out.slice(bytes - bytes / self.tokens..bytes), 0)
             }
             kind => {
                 let times = kind.strip_prefix("timed").and_then(|times| times.split_once('x'));
-                let us = times.and_then(|(even, crowded)| if skewed { crowded } else { even }.parse().ok());
+                let us =
+                    times.and_then(|(even, skewed)| if self.is_skewed(&args) { skewed } else { even }.parse().ok());
                 CLOCK_US.fetch_add(us.ok_or_else(|| Error::Input(format!("no fault `{kind}`")))?, Ordering::Relaxed);
-                if RACING.load(Ordering::Relaxed) { Ok(()) } else { real(out) }
+                if RACING.load(Ordering::Relaxed) { Ok(()) } else { self.real.run(stream, args) }
             }
         }
-    }
-}
-
-impl GemmPlan for FaultyPlan<dyn GemmPlan> {
-    fn workspace_bytes(&self) -> usize {
-        self.workspace(self.real.workspace_bytes())
-    }
-
-    fn run(&self, stream: Stream, args: GemmArgs<'_>) -> Result<()> {
-        let GemmArgs { x, x_scale, w, w_scale, bias, out, workspace } = args;
-        self.call(stream, false, out, |out| {
-            self.real.run(stream, GemmArgs { x, x_scale, w, w_scale, bias, out, workspace })
-        })
-    }
-}
-
-impl MoePlan for FaultyPlan<dyn MoePlan> {
-    fn workspace_bytes(&self) -> usize {
-        self.workspace(self.real.workspace_bytes())
-    }
-
-    fn run(&self, stream: Stream, args: MoeArgs<'_>, stages: Stages) -> Result<()> {
-        let MoeArgs { x, weights, topk_weight, topk_ids, filter, out, workspace } = args;
-        let ids = topk_ids.host::<i32>("topk_ids").unwrap_or_default();
-        let mut loads = [0; MAX_EXPERTS];
-        ids.iter().for_each(|&id| loads[id as usize] += 1);
-        let skewed = loads.into_iter().any(|load| load > self.tokens / 2);
-        self.call(stream, skewed, out, |out| {
-            self.real.run(stream, MoeArgs { x, weights, topk_weight, topk_ids, filter, out, workspace }, stages)
-        })
     }
 }
 
@@ -232,7 +192,6 @@ impl Backend for FaultyBackend {
         fn upload(from: &[u8], to: MemMut<'_>) -> Result<()>;
         fn download(from: Mem<'_>, to: &mut [u8]) -> Result<()>;
         fn fill(stream: Stream, to: MemMut<'_>, byte: u8) -> Result<()>;
-        fn new_queue() -> Result<Box<dyn Queue>>;
         fn synchronize(stream: Stream) -> Result<()>;
         fn quantize(stream: Stream, spec: &QuantizeSpec, args: QuantizeArgs<'_>) -> Result<()>;
         fn pack_linear(stream: Stream, n: usize, k: usize, w: Mem<'_>, packed: MemMut<'_>) -> Result<()>;
@@ -244,32 +203,46 @@ impl Backend for FaultyBackend {
         self.catalog
     }
 
-    fn lab(&self) -> &dyn Lab {
-        if self.simulated || self.no_reference { self } else { self.inner.lab() }
+    fn harness(&self) -> &dyn Harness {
+        if self.simulated || self.no_reference { self } else { self.inner.harness() }
     }
 
-    fn plan_gemm(&self, spec: &GemmSpec, kernel: &Kernel) -> Result<Box<dyn GemmPlan>> {
-        Ok(Box::new(self.plan(Problem::Gemm(spec.problem), kernel, |kernel| self.inner.plan_gemm(spec, kernel))?))
-    }
-
-    fn plan_moe(&self, spec: &MoeSpec, kernel: &Kernel) -> Result<Box<dyn MoePlan>> {
-        Ok(Box::new(self.plan(Problem::Moe(spec.problem), kernel, |kernel| self.inner.plan_moe(spec, kernel))?))
+    /// Plans `kernel`, or the real default in place of a faulty one.
+    fn plan(&self, spec: &Spec, kernel: &Kernel) -> Result<Box<dyn Plan>> {
+        let kind = kind_of(&kernel.name);
+        let real = kind.map(|_| crate::plan::candidates(&*self.inner, &spec.problem()).swap_remove(0).kernel);
+        Ok(Box::new(FaultyPlan {
+            real: self.inner.plan(spec, real.as_ref().unwrap_or(kernel))?,
+            kind: kind.unwrap_or("timed1000x1000").into(),
+            tokens: spec.problem().tokens(),
+            backend: Arc::clone(&self.inner),
+            calls: AtomicUsize::new(0),
+        }))
     }
 }
 
-impl Lab for FaultyBackend {
-    delegate! { self => self.inner.lab();
+impl Harness for FaultyBackend {
+    delegate! { self => self.inner.harness();
         fn fill_random(to: MemMut<'_>, values: Random, seed: u64) -> Result<()>;
         fn count_non_finite(values: Mem<'_>, dtype: Dtype) -> Result<u64>;
-        fn repeat(turns: usize, step: &mut dyn FnMut(Step) -> Result<()>) -> Result<()>;
         fn limits() -> Result<Limits>;
     }
 
     fn product(&self, matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>> {
-        if self.no_reference { std::process::abort() } else { self.inner.lab().product(matrix, vectors) }
+        if self.no_reference { std::process::abort() } else { self.inner.harness().product(matrix, vectors) }
     }
 
-    fn race(&self, race: Race, enqueue: &mut dyn FnMut(usize, Stream) -> Result<()>) -> Result<Vec<Vec<f64>>> {
+    unsafe fn repeat(&self, turns: usize, step: &mut dyn FnMut(Replay) -> Result<()>) -> Result<()> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.inner.harness().repeat(turns, step) }
+    }
+
+    unsafe fn new_stream(&self) -> Result<Stream> {
+        // SAFETY: the caller's duties are the same.
+        unsafe { self.inner.harness().new_stream() }
+    }
+
+    unsafe fn race(&self, race: Race, enqueue: &mut dyn FnMut(usize, Stream) -> Result<()>) -> Result<Vec<Vec<f64>>> {
         let mut rng = fastrand::Rng::with_seed(0);
         let turns = |contestant| {
             CLOCK_US.store(0, Ordering::Relaxed);

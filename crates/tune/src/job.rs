@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use tilehone_core::{DeviceInfo, Error, Kernel, Libtype, Problem, Target};
 
-use crate::Gain;
+use crate::timing::Gain;
 
 /// What holds for every shape of a run.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -66,8 +66,7 @@ pub struct Job {
 impl Job {
     /// A shape that has no row yet.
     pub fn new(problem: Problem) -> Self {
-        let fallback = matches!(problem, Problem::Moe(_));
-        Self { problem, fallback, challenge: true, compare: false, incumbents: Vec::new() }
+        Self { problem, fallback: problem.is_routed(), challenge: true, compare: false, incumbents: Vec::new() }
     }
 }
 
@@ -169,6 +168,16 @@ pub struct Deviation {
     pub cosine: f64,
 }
 
+impl Deviation {
+    pub(crate) fn max(self, other: Self) -> Self {
+        Self {
+            worst_row: self.worst_row.max(other.worst_row),
+            err_ratio: self.err_ratio.max(other.err_ratio),
+            cosine: self.cosine.max(other.cosine),
+        }
+    }
+}
+
 /// A kernel that was checked and timed: the makings of a row.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Choice {
@@ -182,6 +191,8 @@ pub struct Choice {
     pub bytes: f64,
     /// Its distance from the reference.
     pub deviation: Deviation,
+    /// AITER's `err1` and `err2`, if the operator has two stages.
+    pub stage_errors: Option<[f64; 2]>,
 }
 
 /// An incumbent and a new winner, timed in turn.

@@ -1,81 +1,24 @@
-//! Plans of either operator, and making many of them at once.
+//! Making plans, many at once.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
-use tilehone_core::{
-    Backend, Candidate, Error, GemmInput, GemmPlan, GemmProblem, GemmSpec, Kernel, MoePlan, MoeSpec, Problem, Result,
-    WeightLayout,
-};
+use rayon::ThreadPoolBuilder;
+use rayon::iter::{ParallelBridge, ParallelIterator};
+use tilehone_core::{Backend, Candidate, Error, Kernel, Plan, Problem, Result, Spec};
+use tilehone_tables::Step;
 
-/// A call of either operator.
-#[derive(Debug, Clone, Copy)]
-pub enum Spec {
-    /// A GEMM.
-    Gemm(GemmSpec),
-    /// A MoE.
-    Moe(MoeSpec),
-}
-
-impl Spec {
-    /// The call that a GEMM family's rows serve: the packed one, or AITER's on pre-shuffled weights.
-    pub(crate) fn gemm(problem: GemmProblem) -> GemmSpec {
-        let packed = GemmSpec::tuned(problem);
-        match problem.layout {
-            WeightLayout::Plain => packed,
-            WeightLayout::Preshuffled => GemmSpec {
-                input: GemmInput::Quantized { scale_strides: [1, problem.m] },
-                constant_weights: false,
-                ..packed
-            },
+/// The kernel that serves without a row: the first candidate that is available and plans.
+pub(crate) fn default_plan(backend: &dyn Backend, spec: &Spec) -> Result<(Kernel, Box<dyn Plan>)> {
+    let mut refusal = None;
+    for Candidate { kernel, .. } in candidates(backend, &spec.problem()) {
+        match backend.plan(spec, &kernel) {
+            Ok(plan) => return Ok((kernel, plan)),
+            Err(error) => refusal = refusal.or(Some(error)),
         }
     }
-
-    /// The table key.
-    pub fn problem(&self) -> Problem {
-        match self {
-            Self::Gemm(spec) => Problem::Gemm(spec.problem),
-            Self::Moe(spec) => Problem::Moe(spec.problem),
-        }
-    }
-}
-
-/// A call that is ready to run.
-pub enum Plan {
-    /// A GEMM.
-    Gemm(Box<dyn GemmPlan>),
-    /// A MoE.
-    Moe(Box<dyn MoePlan>),
-}
-
-impl Plan {
-    pub(crate) fn new(backend: &dyn Backend, spec: &Spec, kernel: &Kernel) -> Result<Self> {
-        match spec {
-            Spec::Gemm(spec) => backend.plan_gemm(spec, kernel).map(Self::Gemm),
-            Spec::Moe(spec) => backend.plan_moe(spec, kernel).map(Self::Moe),
-        }
-    }
-
-    /// The kernel that serves without a row: the first candidate that is available and plans.
-    pub(crate) fn default(backend: &dyn Backend, spec: &Spec) -> Result<(Kernel, Self)> {
-        let mut refusal = None;
-        for Candidate { kernel, .. } in candidates(backend, &spec.problem()) {
-            match Self::new(backend, spec, &kernel) {
-                Ok(plan) => return Ok((kernel, plan)),
-                Err(error) => refusal = refusal.or(Some(error)),
-            }
-        }
-        Err(refusal.unwrap_or_else(|| Error::Unsupported(format!("no available kernel runs {}", spec.problem()))))
-    }
-
-    pub(crate) fn workspace_bytes(&self) -> usize {
-        match self {
-            Self::Gemm(plan) => plan.workspace_bytes(),
-            Self::Moe(plan) => plan.workspace_bytes(),
-        }
-    }
+    Err(refusal.unwrap_or_else(|| Error::Unsupported(format!("no available kernel runs {}", spec.problem()))))
 }
 
 /// The public operator's way from a call to a plan.
@@ -87,11 +30,11 @@ pub trait Dispatch: Sync {
 /// A plan, and how it was chosen.
 pub struct Served {
     /// The plan.
-    pub plan: Plan,
+    pub plan: Box<dyn Plan>,
     /// Its kernel.
     pub kernel: Kernel,
     /// The lookup step, if the kernel was looked up.
-    pub step: Option<String>,
+    pub step: Option<Step>,
 }
 
 impl Served {
@@ -105,16 +48,14 @@ impl Served {
         let Some(kernel) = kernel else { return dispatch.plan(spec) };
         backend.available(kernel.libtype)?;
         backend.catalog().fits(&backend.info().target, &spec.problem(), kernel)?;
-        Ok(Self { plan: Plan::new(backend, spec, kernel)?, kernel: kernel.clone(), step: None })
+        Ok(Self { plan: backend.plan(spec, kernel)?, kernel: kernel.clone(), step: None })
     }
 }
 
 /// The cost model's candidates that this device can run, best first.
 pub(crate) fn candidates(backend: &dyn Backend, problem: &Problem) -> Vec<Candidate> {
-    let (catalog, target) = (backend.catalog(), &backend.info().target);
-    let mut libtypes = catalog.libtypes(target);
-    libtypes.retain(|&libtype| backend.available(libtype).is_ok());
-    let mut candidates = catalog.candidates(target, problem);
+    let (libtypes, mut candidates) =
+        (backend.libtypes(), backend.catalog().candidates(&backend.info().target, problem));
     candidates.retain(|candidate| libtypes.contains(&candidate.kernel.libtype));
     candidates
 }
@@ -124,33 +65,41 @@ pub(crate) fn planning_threads() -> usize {
     2 * thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Maps `items` on up to `threads` threads, and keeps their order.
+/// Maps `items` on up to `threads` threads. They are started in their order, and the results keep it.
 pub(crate) fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, work: impl Fn(&T) -> R + Sync) -> Vec<R> {
-    let next = AtomicUsize::new(0);
-    let drain = || {
-        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        indices.map_while(|index| Some((index, work(items.get(index)?)))).collect::<Vec<_>>()
+    // A compiler recurses deeply, and expects the stack of a main thread.
+    let pool = || ThreadPoolBuilder::new().num_threads(threads.min(items.len())).stack_size(16 << 20).build().ok();
+    let Some(pool) = (threads.min(items.len()) > 1).then(pool).flatten() else {
+        return items.iter().map(work).collect();
     };
-    let mut results = thread::scope(|scope| {
-        // A compiler recurses deeply, and expects the stack of a main thread.
-        let spawn = |_| thread::Builder::new().stack_size(16 << 20).spawn_scoped(scope, drain).ok();
-        let helpers: Vec<_> = (1..threads.min(items.len())).filter_map(spawn).collect();
-        let mut results = drain();
-        for helper in helpers {
-            results.extend(helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)));
-        }
-        results
-    });
+    let mut results: Vec<_> =
+        pool.install(|| items.iter().enumerate().par_bridge().map(|(index, item)| (index, work(item))).collect());
     results.sort_by_key(|&(index, _)| index);
     results.into_iter().map(|(_, result)| result).collect()
 }
 
-/// Splits work into stages whose plans can be made together: all GEMMs, and then each set of experts, since a MoE's
-/// plan depends on how its weights pack. Within a stage, items that share weights are side by side.
+/// A problem without its token count: all that a compiled kernel depends on.
+pub(crate) fn without_tokens(problem: &Problem) -> Problem {
+    problem.with_tokens(0)
+}
+
+/// Groups items whose problems can share weights, in the order of their first appearance.
+pub(crate) fn group_by_weights<T>(items: impl IntoIterator<Item = T>, problem: impl Fn(&T) -> Problem) -> Vec<Vec<T>> {
+    let (mut groups, mut places) = (Vec::<Vec<T>>::new(), HashMap::new());
+    for item in items {
+        let place = *places.entry(problem(&item).weight_shape()).or_insert(groups.len());
+        groups.resize_with(groups.len().max(place + 1), Vec::new);
+        groups[place].push(item);
+    }
+    groups
+}
+
+/// Splits work into stages whose plans can be made together: first all that can be planned without weights, and then
+/// each set of weights whose packing a plan depends on. Within a stage, items that share weights are side by side.
 pub(crate) fn stages<T>(items: impl IntoIterator<Item = T>, problem: impl Fn(&T) -> Problem) -> Vec<Vec<T>> {
-    let groups = crate::group_by_weights(items, &problem).into_iter();
-    let (gemms, moes): (Vec<_>, Vec<_>) = groups.partition(|group| matches!(problem(&group[0]), Problem::Gemm(_)));
-    std::iter::once(gemms.into_iter().flatten().collect()).chain(moes).collect()
+    let groups = group_by_weights(items, &problem).into_iter();
+    let (free, bound): (Vec<_>, Vec<_>) = groups.partition(|group| problem(&group[0]).timed_call(None).is_some());
+    std::iter::once(free.into_iter().flatten().collect()).chain(bound).collect()
 }
 
 /// Maps `items` on all cores, for work that compiles. Neighbours often share a kernel, so they are taken apart.

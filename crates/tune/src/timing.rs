@@ -44,7 +44,7 @@ impl Pace {
         // A CPU's clock is read around threads that sleep and wake, so its turns are longer.
         let stretch = if place == Place::Host { 3.0 } else { 1.0 };
         // A MoE's time depends on the routing, so its turns span several draws.
-        let draws = if matches!(problem, Problem::Moe(_)) && purpose != Purpose::Screen { 3.0 } else { 1.0 };
+        let draws = if problem.is_routed() && purpose != Purpose::Screen { 3.0 } else { 1.0 };
         let most_calls = if purpose == Purpose::Screen { 64 } else { MAX_CALLS };
 
         let fastest_us = estimates_us.iter().copied().fold(f64::INFINITY, f64::min);

@@ -8,23 +8,15 @@ use std::thread;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tilehone_core::{Backend, DeviceInfo, Error, Libtype, Result};
+use tilehone_core::{Backend, Error, Result};
 
-use crate::Outcome;
+use crate::job::Outcome;
+use crate::scheduler::WorkerInfo;
 use crate::search::{Activity, Attempt, Tuner};
-
-/// A device that is ready to tune.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Station {
-    /// What it is.
-    pub info: DeviceInfo,
-    /// The libtypes that it can run.
-    pub libtypes: Vec<Libtype>,
-}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Event {
-    Ready(Box<Station>),
+    Ready(Box<WorkerInfo>),
     Doing(Activity),
     Done(Box<Outcome>),
     /// A cluster has named all its devices.
@@ -73,9 +65,7 @@ pub(crate) fn requests<T: DeserializeOwned + Send + 'static>() -> Receiver<T> {
 pub fn serve(open: impl FnOnce() -> Result<Arc<dyn Backend>>) -> ! {
     let attempts = requests::<Attempt>();
     let backend = open().unwrap_or_else(|error| lose(&error));
-    let mut libtypes = backend.catalog().libtypes(&backend.info().target);
-    libtypes.retain(|&libtype| backend.available(libtype).is_ok());
-    send(&Event::Ready(Box::new(Station { info: backend.info().clone(), libtypes })));
+    send(&Event::Ready(Box::new(WorkerInfo::of(&*backend))));
     let mut tuner = Tuner::new(&*backend);
     for attempt in attempts {
         match tuner.tune(&attempt, &|activity| send(&Event::Doing(activity))) {

@@ -15,7 +15,7 @@ from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQu
 from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import FineGrainedFP8Config
 
-from ._weights import BLOCK, MX_GROUP
+from .._tensors import BLOCK, MX_GROUP
 
 METHOD = "tilehone"
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import tilehone
 
+from .._formats import WEIGHTS
 from .._moe import Weights
 from . import _gate, _weights
 from ._modules import Experts, Linear
@@ -18,8 +19,7 @@ from ._readers import reader_of_weight
 from ._report import Report
 from ._weights import WIDE, Matrices
 
-# The usual activations first. `tilehone shapes` has the same defaults.
-_ACTIVATIONS = {"fp8": ("fp8",), "mxfp4": ("mxfp8", "mxfp4", "bf16"), "mxfp8": ("mxfp8", "bf16")}
+_ACTIVATIONS = {name: described.activations for name, described in WEIGHTS.items()}
 _ROLES = {
     r"(^|\.)(lm_head|score|classifier)$": "the output layer keeps its precision",
     r"(^|\.)(router|gate|shared_expert_gate)(\.|$)": "routers keep their precision",

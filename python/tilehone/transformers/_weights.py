@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 import tilehone
 
-from .._quantize import Scheme
+from .._formats import WEIGHTS
 
-BLOCK = 128
-MX_GROUP = 32
 WIDE = "16-bit"
-_SCHEMES: dict[str, Scheme] = {"fp8": "fp8_128x128", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}
 _E2M1 = [sign * size for sign in (1.0, -1.0) for size in (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)]
 
 
@@ -39,10 +37,8 @@ class Matrices:
         if self.format == "mxfp4":
             nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
             codes = scales.new_tensor(_E2M1)[nibbles.int()]
-        if self.format == "fp8":
-            scales = scales.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
-        else:
-            scales = scales.repeat_interleave(MX_GROUP, 1)
+        rows, columns = WEIGHTS[self.format].scheme.group
+        scales = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
         return codes.float() * scales[: codes.shape[0], : codes.shape[1]]
 
     def to(self, format: str, device: torch.device) -> Matrices:
@@ -50,7 +46,8 @@ class Matrices:
         moved = Matrices(self.format, self.codes.to(device), self.scales.to(device))
         if format == self.format:
             return moved
-        pairs = [tilehone.quantize(moved.values(i).contiguous(), _SCHEMES[format]) for i in range(len(self.codes))]
+        scheme: Any = WEIGHTS[format].scheme.name
+        pairs = [tilehone.quantize(moved.values(i).contiguous(), scheme) for i in range(len(self.codes))]
         return Matrices(format, torch.stack([pair[0] for pair in pairs]), torch.stack([pair[1] for pair in pairs]))
 
     def dequantised(self, dtype: torch.dtype) -> torch.Tensor:

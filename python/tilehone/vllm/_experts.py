@@ -101,6 +101,8 @@ class TilehoneExperts(ReceivesQuantised):
             self.moe.swiglu_limit,
             expert_map=layer.expert_map,
             doweight_stage1=layer.apply_router_weight_on_input,
+            # vLLM's kernels store gate and up, and each difference in a last bit there can flip an FP8 code.
+            round_gate_up=self.activations == "fp8" and x.dtype == torch.bfloat16,
         )
         if travels:
             out = get_ep_group().combine(out, parallel.is_sequence_parallel)

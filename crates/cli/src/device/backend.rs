@@ -2,12 +2,9 @@
 
 use std::sync::Arc;
 
-use tilehone::{Device, Tables};
-use tilehone_core::{
-    Backend, Catalog, DeviceInfo, Error, GemmArgs, Libtype, MoeArgs, Place, Result, Stages, Stream, Target,
-};
-use tilehone_tune::{Dispatch, Plan, Served, Spec};
-use tracing::subscriber::{NoSubscriber, with_default};
+use tilehone::Device;
+use tilehone_core::{Backend, Catalog, DeviceInfo, Error, Libtype, Place, Result, Target};
+use tilehone_tables::Tables;
 
 use crate::options::DeviceName;
 use crate::output;
@@ -25,10 +22,7 @@ pub fn open(device: DeviceName) -> Result<Arc<dyn Backend>> {
         DeviceName::Cuda(ordinal) => Place::Cuda(ordinal),
     })?;
     #[cfg(feature = "faults")]
-    let backend = tilehone_tune::faults::inject(backend, |place, stream| match place {
-        Place::Cuda(ordinal) => tilehone_cuda::make_illegal_access(ordinal, stream),
-        Place::Host => std::process::abort(),
-    });
+    let backend = tilehone_tune::faults::inject(backend);
     Ok(backend)
 }
 
@@ -47,56 +41,10 @@ pub fn describe(info: &DeviceInfo) -> String {
     format!("{} ({})", info.target, info.card)
 }
 
-/// The public operators on one device.
-pub struct Operator(Device);
-
-impl Operator {
-    /// Opens a device with exactly these tables, neither strict nor recording, and says which it took.
-    pub fn open(device: Option<DeviceName>, tables: &Tables) -> Result<Self> {
-        let device = choose(device);
-        let backend = open(device)?;
-        output::note(format_args!("device: {device}, {}", describe(backend.info())));
-        Ok(Self(Device::from_backend(backend, tables.clone().into())))
-    }
-
-    pub fn backend(&self) -> &dyn Backend {
-        &**self.0.backend()
-    }
-}
-
-impl Dispatch for Operator {
-    fn plan(&self, spec: &Spec) -> Result<Served> {
-        // The commands report each lookup's step themselves, so its warning would only repeat them.
-        let (choice, plan) = with_default(NoSubscriber::new(), || match spec {
-            Spec::Gemm(spec) => self.0.plan_gemm(spec).map(|p| (p.choice().clone(), Plan::Gemm(Box::new(Public(p))))),
-            Spec::Moe(spec) => self.0.plan_moe(spec).map(|p| (p.choice().clone(), Plan::Moe(Box::new(Public(p))))),
-        })?;
-        Ok(Served { plan, kernel: choice.kernel, step: Some(choice.step.to_string()) })
-    }
-}
-
-/// A plan of the public crate, in the form that the testbed runs.
-struct Public<P>(P);
-
-impl tilehone_core::GemmPlan for Public<tilehone::GemmPlan> {
-    fn workspace_bytes(&self) -> usize {
-        self.0.workspace_bytes()
-    }
-
-    fn run(&self, stream: Stream, args: GemmArgs<'_>) -> Result<()> {
-        self.0.run(stream, args)
-    }
-}
-
-impl tilehone_core::MoePlan for Public<tilehone::MoePlan> {
-    fn workspace_bytes(&self) -> usize {
-        self.0.workspace_bytes()
-    }
-
-    fn run(&self, stream: Stream, args: MoeArgs<'_>, stages: Stages) -> Result<()> {
-        match stages {
-            Stages::Both => self.0.run(stream, args),
-            Stages::First => Err(Error::Unsupported("the public operator runs both stages".into())),
-        }
-    }
+/// Opens the public operators with exactly these tables, neither strict nor recording, and says which device they took.
+pub fn open_operators(device: Option<DeviceName>, tables: &Tables) -> Result<Device> {
+    let device = choose(device);
+    let backend = open(device)?;
+    output::note(format_args!("device: {device}, {}", describe(backend.info())));
+    Ok(Device::from_backend(backend, tilehone::Tables::from(tables.clone()).into()))
 }

@@ -9,7 +9,7 @@ use tilehone_core::{Error, Kernel, Problem, Result};
 use tilehone_tables::{Tables, shapes};
 use tilehone_tune::Timing;
 
-use super::backend::Operator;
+use super::backend::open_operators;
 use super::columns::{ProblemRows, count, decimal, geometric_mean};
 use super::progress::{Progress, note_elapsed};
 use crate::Answer;
@@ -42,15 +42,15 @@ impl Bench {
         let listed = shapes::read_problems(&self.input, self.preshuffle)?;
         let problems: Vec<Problem> = listed.iter().map(|&(problem, _)| problem).collect();
         let tables = Tables::load(&[])?.with(&self.tables.tables, self.preshuffle)?;
-        let operator = Operator::open(self.device.device, &tables)?;
+        let device = open_operators(self.device.device, &tables)?;
         let mut names = self.kernel.iter().flat_map(|kernel| std::iter::once(&kernel.name).chain(&kernel.name2));
-        if let Some(name) = names.find(|name| operator.backend().catalog().entry(name).is_none()) {
+        if let Some(name) = names.find(|name| device.backend().catalog().entry(name).is_none()) {
             return Err(Error::Input(format!("this device has no kernel `{name}`; `tilehone kernels` lists them")));
         }
 
         let progress = Progress::new(problems.len());
         let results =
-            tilehone_tune::bench(operator.backend(), &operator, &problems, &self.kernel, &|| progress.advance())?;
+            tilehone_tune::bench(&**device.backend(), &device, &problems, &self.kernel, &|| progress.advance())?;
         drop(progress);
 
         let mut rows = ProblemRows::new(&["role", "us", "default_us", "speedup", "limit_pct", "step", "kernel"]);
@@ -66,7 +66,7 @@ impl Bench {
                 let rest = [decimal(100.0 * race.floor_us / gain.new_us, 1), step, kernel.to_string().into()];
                 rows.push(problem, std::iter::once(role.into()).chain(times).chain(rest));
             };
-            push("dispatched", race.step.as_str().into(), &race.dispatched);
+            push("dispatched", race.step.name().into(), &race.dispatched);
             if race.default.kernel != race.dispatched.kernel {
                 push("default", Value::Null, &race.default);
             }

@@ -1,7 +1,7 @@
 //! Rows that start with a problem's key.
 
 use serde_json::Value;
-use tilehone_core::{Problem, Result, WeightLayout};
+use tilehone_core::{Problem, Result};
 
 use crate::output::{self, Format, Rows};
 
@@ -28,8 +28,7 @@ impl ProblemRows {
 
     pub fn rows(&self) -> Rows {
         let used = |column: &&str| self.rows.iter().any(|(problem, _)| !cell(problem, column).is_null());
-        let all = ["M", "N", "K", "token", "model_dim", "inter_dim", "expert", "topk", "options"];
-        let key: Vec<&str> = all.into_iter().filter(used).collect();
+        let key: Vec<&str> = Problem::SIZE_COLUMNS.into_iter().chain(["options"]).filter(used).collect();
         let mut rows = Rows::new(key.iter().chain(self.columns).copied());
         for (problem, cells) in &self.rows {
             rows.push(key.iter().map(|column| cell(problem, column)).chain(cells.iter().cloned()));
@@ -51,18 +50,9 @@ impl ProblemRows {
 }
 
 fn cell(problem: &Problem, column: &str) -> Value {
-    match (problem, column) {
-        (Problem::Gemm(gemm), "M") => gemm.m.into(),
-        (Problem::Gemm(gemm), "N") => gemm.n.into(),
-        (Problem::Gemm(gemm), "K") => gemm.k.into(),
-        (Problem::Gemm(gemm), "options") if gemm.layout == WeightLayout::Preshuffled => "preshuffled".into(),
-        (Problem::Moe(moe), "token") => moe.token.into(),
-        (Problem::Moe(moe), "model_dim") => moe.model_dim.into(),
-        (Problem::Moe(moe), "inter_dim") => moe.inter_dim.into(),
-        (Problem::Moe(moe), "expert") => moe.expert.into(),
-        (Problem::Moe(moe), "topk") => moe.topk.into(),
-        (Problem::Moe(moe), "options") => tilehone_tune::moe_options(moe).into(),
-        _ => Value::Null,
+    match column {
+        "options" => Some(problem.options()).filter(|options| !options.is_empty()).into(),
+        size => problem.size(size).into(),
     }
 }
 

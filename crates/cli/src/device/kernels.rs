@@ -2,7 +2,7 @@
 
 use clap::Args;
 use serde_json::Value;
-use tilehone_core::{Libtype, Result, Role, Target};
+use tilehone_core::{Libtype, Result, Target, kernel_id};
 
 use super::backend;
 use crate::Answer;
@@ -39,19 +39,14 @@ impl Kernels {
         libtypes.retain(|libtype| self.libtype.is_empty() || self.libtype.contains(libtype));
 
         let mut rows = Rows::new(["libtype", "kernelId", "kernelName", "role", "block_m", "splitK"]);
-        let entries = tilehone::catalogs().into_iter().flat_map(|catalog| catalog.entries().iter().enumerate());
-        for (id, entry) in entries.filter(|(_, entry)| libtypes.contains(&entry.libtype)) {
-            let role = match entry.role {
-                Role::Gemm => "gemm",
-                Role::MoeStage1 => "moe_stage1",
-                Role::MoeStage2 => "moe_stage2",
-            };
+        let entries = tilehone::catalogs().into_iter().flat_map(|catalog| catalog.entries());
+        for entry in entries.filter(|entry| libtypes.contains(&entry.libtype)) {
             let (libtype, name) = (entry.libtype.name(), entry.name.as_str());
             rows.push([
                 Value::from(libtype),
-                id.into(),
+                kernel_id(name).into(),
                 name.into(),
-                role.into(),
+                entry.role.name().into(),
                 entry.block_m.into(),
                 entry.split_k.into(),
             ]);

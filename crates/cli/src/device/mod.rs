@@ -52,14 +52,9 @@ impl Command {
             Self::Warm(command) => command.run(),
             Self::Doctor(command) => command.run(),
             Self::Worker { device } => tilehone_tune::serve(|| backend::open(device)),
-            Self::Node { device } => tilehone_tune::serve_batch(launcher(program, device)),
+            Self::Node { device } => tilehone_tune::serve_batch(Launcher::new(program, device)),
         }
     }
-}
-
-fn launcher(program: &[OsString], device: DeviceName) -> Launcher {
-    let device = device.to_string();
-    Launcher { command: [program, &["worker".into(), device.as_str().into()]].concat(), device }
 }
 
 /// Rewrites AITER's `-o2`, which would otherwise be read as `-o 2`.

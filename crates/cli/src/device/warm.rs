@@ -7,7 +7,7 @@ use std::time::Instant;
 use clap::Args;
 use tilehone_core::{Error, Result};
 use tilehone_tables::{Row, Tables};
-use tilehone_tune::{compile_all, weight_shape};
+use tilehone_tune::compile_all;
 
 use super::backend;
 use super::columns::count;
@@ -49,7 +49,7 @@ impl Warm {
             return Ok(Answer::No);
         }
         let mut seen = HashSet::new();
-        rows.retain(|row| seen.insert((&row.target, weight_shape(&row.problem), &row.kernel)));
+        rows.retain(|row| seen.insert((&row.target, row.problem.with_tokens(0), &row.kernel)));
 
         let progress = Progress::new(rows.len());
         let results = compile_all(&rows, |Row { target, problem, kernel, .. }| {

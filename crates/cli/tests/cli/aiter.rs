@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tilehone_tables::{Family, Sheet, Table, merge};
 
-use crate::support::{run, shared, tilehone};
+use crate::support::{run, tilehone};
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
     fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -18,9 +18,9 @@ fn checked(folder: &Path, status: i32) -> Value {
         .unwrap()
 }
 
-#[test]
-fn lookup_gives_every_answer_that_aiter_gave() {
-    let Some(aiter) = shared("aiter") else { return };
+#[tilehone_testing::shared_test]
+fn lookup_gives_every_answer_that_aiter_gave(shared: &Path) {
+    let aiter = shared.join("aiter");
     let files = entries(&aiter.join("lookups"));
     assert_eq!(files.len(), 7);
     for file in files {
@@ -33,9 +33,9 @@ fn lookup_gives_every_answer_that_aiter_gave() {
     }
 }
 
-#[test]
-fn check_gives_exactly_the_findings_of_each_case() {
-    let Some(cases) = shared("table-cases") else { return };
+#[tilehone_testing::shared_test]
+fn check_gives_exactly_the_findings_of_each_case(shared: &Path) {
+    let cases = shared.join("table-cases");
     let places = |document: &Value| {
         let place = |found: &Value| json!([found["rule"], found["severity"], found["file"], found["line"]]).to_string();
         let mut places: Vec<String> = document["findings"].as_array().unwrap().iter().map(place).collect();
@@ -50,9 +50,9 @@ fn check_gives_exactly_the_findings_of_each_case() {
     }
 }
 
-#[test]
-fn check_counts_the_known_findings_in_aiters_tables() {
-    let Some(configs) = shared("aiter/configs") else { return };
+#[tilehone_testing::shared_test]
+fn check_counts_the_known_findings_in_aiters_tables(shared: &Path) {
+    let configs = shared.join("aiter/configs");
     let mut counts = BTreeMap::new();
     for finding in checked(&configs, 1)["findings"].as_array().unwrap() {
         *counts.entry(finding["rule"].as_str().unwrap().to_owned()).or_insert(0) += 1;
@@ -65,9 +65,9 @@ fn check_counts_the_known_findings_in_aiters_tables() {
     assert_eq!(json!(counts), expected);
 }
 
-#[test]
-fn aiters_registries_know_every_name_but_not_every_id() {
-    let Some(aiter) = shared("aiter") else { return };
+#[tilehone_testing::shared_test]
+fn aiters_registries_know_every_name_but_not_every_id(shared: &Path) {
+    let aiter = shared.join("aiter");
     let count = |family: Family, rule: &str| {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("model_configs")).unwrap();
@@ -86,9 +86,9 @@ fn aiters_registries_know_every_name_but_not_every_id() {
     assert!(count(Family::Blockscale, "kernel-id-mismatch") > 0);
 }
 
-#[test]
-fn the_bring_ups_only_add_rows() {
-    let Some(bring_ups) = shared("bring-ups") else { return };
+#[tilehone_testing::shared_test]
+fn the_bring_ups_only_add_rows(shared: &Path) {
+    let bring_ups = shared.join("bring-ups");
     for (name, added) in [("kimi-tp2", 32), ("dsv4", 106)] {
         let [before, after] = ["before", "after"].map(|side| bring_ups.join(name).join(side));
         let text = run(tilehone().arg("diff").args([&before, &after]).args(["--format", "json"])).exits(0).stdout;
@@ -100,9 +100,9 @@ fn the_bring_ups_only_add_rows() {
     }
 }
 
-#[test]
-fn each_of_aiters_files_is_written_back_byte_for_byte() {
-    let Some(configs) = shared("aiter/configs") else { return };
+#[tilehone_testing::shared_test]
+fn each_of_aiters_files_is_written_back_byte_for_byte(shared: &Path) {
+    let configs = shared.join("aiter/configs");
     let files = [entries(&configs), entries(&configs.join("model_configs"))].concat();
     assert!(files.len() > 160);
     for file in files.iter().filter(|file| file.is_file()) {

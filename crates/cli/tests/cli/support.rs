@@ -1,7 +1,5 @@
 //! What the tests of every command share.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 /// The binary, with none of the caller's table settings.
@@ -36,16 +34,4 @@ pub fn run(command: &mut Command) -> Ran {
     let output = command.output().expect("the binary starts");
     let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
     Ran { status: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
-}
-
-/// A path in the outside data. Where that is absent, says that the test is skipped.
-pub fn shared(path: &str) -> Option<PathBuf> {
-    let beside = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared");
-    let path = std::env::var_os("TILEHONE_SHARED").map_or_else(beside, PathBuf::from).join(path);
-    if !path.exists() {
-        // The test harness captures `eprintln!`, but not the stream itself.
-        let _ = writeln!(std::io::stderr(), "skipped: {} is absent; set TILEHONE_SHARED", path.display());
-        return None;
-    }
-    Some(path)
 }

@@ -1,7 +1,7 @@
 //! Every operator, on every kernel library of one device. The crate's documentation lists the settings.
 
 mod gemm;
-mod lab;
+mod harness;
 mod moe;
 mod moe_exact;
 mod operands;

@@ -1,6 +1,5 @@
 //! The fused MoE on random data, within the limits of its scheme.
 
-use tilehone_core::accuracy::Tolerance;
 use tilehone_core::*;
 
 use crate::support::kernels::spread;
@@ -172,7 +171,7 @@ fn the_ranks_of_expert_parallelism_sum_to_the_whole() {
         rank(&[6, 1, 5, 4], ExpertFilter::Map, &[-1, 1, -1, -1, 3, 2, 0, -1]),
     ];
     let plans = plan(&report, &ranks, 2);
-    let expected = Expected { limit: Limit::Within(Tolerance::of(&whole.problem())), ..whole.expected() };
+    let expected = Expected { limit: Limit::Within(whole.problem().tolerance()), ..whole.expected() };
     for kernels in plans[0].iter().zip(&plans[1]) {
         let mut sum = vec![0.0; expected.values.len()];
         for (kernel, case) in [kernels.0, kernels.1].into_iter().zip(&ranks) {
@@ -269,7 +268,7 @@ fn the_first_stage_alone_leaves_the_result_untouched() {
     for kernel in plan(&report, &cases, 2).remove(0) {
         let mut outputs = kernel.outputs(&cases[0]);
         let args = cases[0].args(outputs.out.mem_mut(), outputs.workspace.mem_mut());
-        let ran = kernel.plan.run(Stream::DEFAULT, args, Stages::First);
+        let ran = kernel.plan.run(Stream::DEFAULT, Args::Moe(args, Stages::First));
         report.ok(&kernel, ran.and_then(|()| device().synchronize(Stream::DEFAULT)));
         report.check(&kernel, outputs.out.bytes().iter().any(|&byte| byte != 0xFF).then_some("wrote the result"));
     }

@@ -7,8 +7,8 @@
 use tilehone_core::*;
 
 use crate::support::memory::Guarded;
-use crate::support::moe::{A16W4, A16W8, Checkpoint, Moe, SCHEMES, Scheme, problem};
-use crate::support::run::check_all;
+use crate::support::moe::{A16W4, A16W8, Checkpoint, FP8, Moe, SCHEMES, Scheme, problem};
+use crate::support::run::{Case, check_all};
 use crate::support::{EXACT_WEIGHTS, Rng};
 
 /// Ragged both ways, and long enough to split K.
@@ -115,6 +115,33 @@ fn bf16_tokens_keep_all_their_bits_beside_far_larger_ones() {
         let value = |_| rng.pick(&[-1.0, 1.0]) * (128 + rng.below(128)) as f32 / (128 << rng.below(12)) as f32;
         case.x.write(0, &Dtype::Bf16.encode(&(0..ids.len() * problem.model_dim).map(value).collect::<Vec<_>>()));
         case.topk_weight.write(0, &rng.picks(&[0.25f32, 0.5, 1.0], ids.len()));
+        case
+    });
+    check_all(cases, 5);
+}
+
+#[test]
+fn a_result_beyond_fp16_is_weighted_before_it_is_rounded() {
+    let cases = SCHEMES.into_iter().flat_map(|scheme| {
+        [3, 150].map(|tokens| {
+            let problem = MoeProblem { dtype: Dtype::F16, ..problem(scheme, tokens, [256, 128, 2, 2]) };
+            let mut checkpoint = Checkpoint::random(problem.expert_shape(), 1.0);
+            checkpoint.biases[1] = Some(Guarded::of(&[[220_000.0f32; 256], [-70_000.0; 256]].concat()));
+            let mut case = Moe::on(&checkpoint.pack(), problem).routed("beyond fp16", |_, column| column as i32);
+            case.topk_weight.write(0, &[0.1f32, 0.05].repeat(tokens));
+            case
+        })
+    });
+    check_all(cases, 5);
+}
+
+#[test]
+fn gate_and_up_are_rounded_to_bf16_on_request() {
+    let cases = [5, 150].map(|tokens| {
+        let mut case = case(problem(FP8, tokens, SIZES), Rows::Dense, Rows::Selecting);
+        let (rows, unrounded) = ([0, 1], case.reference(&[0, 1]));
+        case.spec.round_gate_up = true;
+        assert_ne!(case.reference(&rows), unrounded);
         case
     });
     check_all(cases, 5);

@@ -22,8 +22,10 @@ fn shorten(operand: &mut Mem<'_>) {
 }
 
 /// As many bytes on a device that is not the one under test.
+#[allow(unsafe_code)]
 fn misplace(operand: &mut Mem<'_>) {
-    *operand = Mem::Device(device_span(63, 1 << 20, operand.len()));
+    // SAFETY: no work is given the range, since a call checks where its operands are before it reads them.
+    *operand = Mem::Device(unsafe { DeviceSpan::new(63, 1 << 20, operand.len()) });
 }
 
 #[test]
@@ -44,10 +46,10 @@ fn a_gemm_names_the_operand_of_the_wrong_size_or_place() {
                 "w_scale" => &mut args.w_scale,
                 _ => args.bias.as_mut().unwrap(),
             });
-            report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, args), name));
+            report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, Args::Gemm(args)), name));
         }
         let args = cases[0].args(outputs.out.mem_mut().slice(0..16), outputs.workspace.mem_mut());
-        report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, args), "out"));
+        report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, Args::Gemm(args)), "out"));
     }
 }
 
@@ -67,10 +69,10 @@ fn a_moe_names_the_operand_of_the_wrong_size_or_place() {
                 "topk_weight" => &mut args.topk_weight,
                 _ => &mut args.topk_ids,
             });
-            report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, args, Stages::Both), name));
+            report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, Args::Moe(args, Stages::Both)), name));
         }
         let args = cases[0].args(outputs.out.mem_mut(), outputs.workspace.mem_mut().slice(0..16));
-        report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, args, Stages::Both), "workspace"));
+        report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, Args::Moe(args, Stages::Both)), "workspace"));
     }
     let mut weights = cases[0].layer.checkpoint.weights();
     shorten(&mut weights.w2_scale);

@@ -1,4 +1,5 @@
 //! Calls among other work: graphs, streams, threads, and operands that the previous call is still writing.
+#![allow(unsafe_code)]
 
 use std::mem::swap;
 
@@ -11,6 +12,11 @@ use crate::support::report::{Limit, Report, differing_bytes};
 use crate::support::run::{Case, plan};
 use crate::support::{device, on_cpu};
 
+fn new_stream() -> Stream {
+    // SAFETY: each test here waits for the stream before it reads or frees what it gave to that stream's work.
+    unsafe { device().harness().new_stream() }.unwrap()
+}
+
 /// Replays a call with new inputs each turn, and makes an eager call on the same workspace in between.
 fn replay<C: Case>(mut cases: Vec<C>, most: usize) {
     let report = Report::default();
@@ -21,26 +27,27 @@ fn replay<C: Case>(mut cases: Vec<C>, most: usize) {
         let case = &mut cases[case];
         let Some(mut outputs) = kernel.run(&report, case, Stream::DEFAULT) else { continue };
         let (mut eager, mut right) = (Vec::new(), true);
-        let replayed = device().lab().repeat(if on_cpu() { 10 } else { 100 }, &mut |step| {
+        let mut step = |step| {
             match step {
-                Step::Enqueue(stream) => kernel.enqueue(case, stream, &mut outputs)?,
-                Step::Before(turn) => {
+                Replay::Enqueue(stream) => kernel.enqueue(case, stream, &mut outputs)?,
+                Replay::Before(turn) => {
                     case.redraw(turn as u64 + 1);
                     kernel.enqueue(case, Stream::DEFAULT, &mut outputs)?;
                     device().synchronize(Stream::DEFAULT)?;
                     eager = outputs.out.bytes();
                     outputs.out.poison();
                 }
-                Step::After(turn) if right => {
+                Replay::After(turn) if right => {
                     let subject = format_args!("{kernel}, replay {turn} against an eager call");
                     right = report.check(subject, differing_bytes(&outputs.out.bytes(), &eager))
                         && kernel.judge(&report, case, &case.expected(), &outputs);
                 }
-                Step::After(_) => {}
+                Replay::After(_) => {}
             }
             Ok(())
-        });
-        report.ok(kernel, replayed);
+        };
+        // SAFETY: the case and the outputs outlive the replays, and the stream is not kept.
+        report.ok(kernel, unsafe { device().harness().repeat(if on_cpu() { 10 } else { 100 }, &mut step) });
     }
 }
 
@@ -54,8 +61,8 @@ fn a_moe_graph_serves_any_routing() {
     replay(vec![Moe::random(problem(FP8, 3, [1024, 128, 8, 2]))], 2);
 }
 
-/// Calls each kernel 20 times, back to back, from each of two threads with a queue each. All give the same bits.
-fn repeat_on_two_queues<C: Case>(cases: Vec<C>, most: usize) {
+/// Calls each kernel 20 times, back to back, from each of two threads with a stream each. All give the same bits.
+fn repeat_on_two_streams<C: Case>(cases: Vec<C>, most: usize) {
     let report = Report::default();
     for (case, kernels) in cases.iter().zip(plan(&report, &cases, most)) {
         let expected = case.expected();
@@ -63,12 +70,12 @@ fn repeat_on_two_queues<C: Case>(cases: Vec<C>, most: usize) {
             let Some(first) = kernel.run(&report, case, Stream::DEFAULT) else { continue };
             kernel.judge(&report, case, &expected, &first);
             let (want, start) = (first.out.bytes(), std::sync::Barrier::new(2));
-            let work = |mut workspace: Guarded, mut outs: Vec<Guarded>, queue: Box<dyn Queue>| {
+            let work = |mut workspace: Guarded, mut outs: Vec<Guarded>, stream: Stream| {
                 start.wait();
                 let calls = outs
                     .iter_mut()
-                    .try_for_each(|out| case.enqueue(&kernel.plan, queue.stream(), out.mem_mut(), workspace.mem_mut()));
-                report.ok(kernel, calls.and_then(|()| device().synchronize(queue.stream())));
+                    .try_for_each(|out| case.enqueue(&*kernel.plan, stream, out.mem_mut(), workspace.mem_mut()));
+                report.ok(kernel, calls.and_then(|()| device().synchronize(stream)));
                 report.check(
                     format_args!("{kernel}, repeated"),
                     outs.iter().find_map(|out| differing_bytes(&out.bytes(), &want)),
@@ -76,11 +83,12 @@ fn repeat_on_two_queues<C: Case>(cases: Vec<C>, most: usize) {
             };
             let kits = [(); 2].map(|()| {
                 let outs = (0..if on_cpu() { 10 } else { 20 }).map(|_| Guarded::new(want.len())).collect();
-                (Guarded::new(kernel.workspace_bytes), outs, device().new_queue().unwrap())
+                (Guarded::new(kernel.workspace_bytes), outs, new_stream())
             });
             std::thread::scope(|scope| {
-                for (workspace, outs, queue) in kits {
-                    scope.spawn(|| work(workspace, outs, queue));
+                for (workspace, outs, stream) in kits {
+                    let work = &work;
+                    scope.spawn(move || work(workspace, outs, stream));
                 }
             });
         }
@@ -89,13 +97,13 @@ fn repeat_on_two_queues<C: Case>(cases: Vec<C>, most: usize) {
 
 #[test]
 fn a_gemm_repeats_its_bits_from_two_threads() {
-    repeat_on_two_queues([plain(4, 384, 7168), linear(200, 512, 1024, Dtype::Bf16)].map(Gemm::random).into(), 3);
+    repeat_on_two_streams([plain(4, 384, 7168), linear(200, 512, 1024, Dtype::Bf16)].map(Gemm::random).into(), 3);
 }
 
 #[test]
 fn a_moe_repeats_its_bits_from_two_threads() {
     let many = if on_cpu() { 6 } else { 100 };
-    repeat_on_two_queues(
+    repeat_on_two_streams(
         [(FP8, 1), (A8W4, many)].map(|(scheme, token)| Moe::random(problem(scheme, token, [1024, 512, 32, 8]))).into(),
         2,
     );
@@ -103,7 +111,7 @@ fn a_moe_repeats_its_bits_from_two_threads() {
 
 /// Feeds each call's result to the next with no wait, all on one workspace, and judges each by the input that it had.
 fn chain<C: Case>(mut cases: Vec<C>, most: usize) {
-    let (report, queue) = (Report::default(), device().new_queue().unwrap());
+    let (report, stream) = (Report::default(), new_stream());
     let plans = plan(&report, &cases, most);
     for (case, kernels) in cases.iter_mut().zip(plans) {
         for kernel in kernels {
@@ -114,10 +122,10 @@ fn chain<C: Case>(mut cases: Vec<C>, most: usize) {
             let mut workspace = Guarded::new(kernel.workspace_bytes);
             // Each swap leaves the call's input where its result was, and makes the result the next input.
             for link in &mut links {
-                report.ok(&kernel, case.enqueue(&kernel.plan, queue.stream(), link.out.mem_mut(), workspace.mem_mut()));
+                report.ok(&kernel, case.enqueue(&*kernel.plan, stream, link.out.mem_mut(), workspace.mem_mut()));
                 swap(case.tokens(), &mut link.out);
             }
-            report.ok(&kernel, device().synchronize(queue.stream()));
+            report.ok(&kernel, device().synchronize(stream));
             for link in links.iter_mut().rev() {
                 swap(case.tokens(), &mut link.out);
                 kernel.judge(&report, case, &case.expected(), link);
@@ -140,13 +148,13 @@ fn a_moe_waits_for_the_call_that_writes_its_input() {
 
 #[test]
 fn unpacked_weights_are_not_read_before_they_are_written() {
-    let (report, queue, (n, k)) = (Report::default(), device().new_queue().unwrap(), (1024, 2048));
+    let (report, stream, (n, k)) = (Report::default(), new_stream(), (1024, 2048));
     let mut cases = [4, 130].map(|m| Gemm::random(GemmSpec { constant_weights: false, ..row_major(plain(m, n, k)) }));
-    let (plans, stream) = (plan(&report, &cases, 2), queue.stream());
+    let plans = plan(&report, &cases, 2);
     // Tokens have their own values: one that equalled a row of weights would make a single output its row's whole norm.
     let values = [1, 2].map(|seed| Guarded::random(n * k * 2, Random::Normal(Dtype::Bf16, 0.05), seed));
     let quantize = |scheme, rows, codes: &mut Guarded, scales: &mut Guarded| {
-        let x = values[usize::from(scheme == QuantScheme::Fp8Rows)].mem().slice(0..rows * k * 2);
+        let x = values[usize::from(scheme == QuantScheme::FP8_ROWS)].mem().slice(0..rows * k * 2);
         let args = QuantizeArgs { x, codes: codes.mem_mut(), scales: scales.mem_mut() };
         device().quantize(stream, &QuantizeSpec { scheme, dtype: Dtype::Bf16, rows, columns: k }, args).unwrap();
     };
@@ -157,8 +165,8 @@ fn unpacked_weights_are_not_read_before_they_are_written() {
             for operand in [&mut case.x, &mut case.w, &mut case.w_scale] {
                 device().fill(stream, operand.mem_mut(), POISON).unwrap();
             }
-            quantize(QuantScheme::Fp8Rows, case.spec.problem.m, &mut case.x, case.x_scale.as_mut().unwrap());
-            quantize(QuantScheme::Fp8Blocks, n, &mut case.w, &mut case.w_scale);
+            quantize(QuantScheme::FP8_ROWS, case.spec.problem.m, &mut case.x, case.x_scale.as_mut().unwrap());
+            quantize(WeightFormat::Fp8.scheme(), n, &mut case.w, &mut case.w_scale);
             if filled {
                 device().fill(stream, case.w.mem_mut(), E4m3::from_f32(2.0).0).unwrap();
             }

@@ -24,7 +24,7 @@ pub fn quantize(report: &Report, spec: QuantizeSpec, x: &[u8]) -> Option<[Vec<u8
 /// Compares every scheme and type on the matrices, of (rows, columns, values), that `make` gives for them.
 fn compare(make: impl Fn(QuantScheme, Dtype) -> Vec<(usize, usize, Vec<f32>)> + Sync) {
     let report = Report::default();
-    let pairs: Vec<_> = QuantScheme::ALL.into_iter().flat_map(|scheme| DTYPES.map(|dtype| (scheme, dtype))).collect();
+    let pairs: Vec<_> = QuantScheme::all().flat_map(|scheme| DTYPES.map(|dtype| (scheme, dtype))).collect();
     side_by_side(&pairs, |&(scheme, dtype)| {
         for (rows, columns, values) in make(scheme, dtype) {
             let (spec, x) = (QuantizeSpec { scheme, dtype, rows, columns }, dtype.encode(&values));
@@ -48,7 +48,7 @@ fn any_size_is_quantised_bit_for_bit() {
 fn ties_and_their_neighbours_round_as_in_the_reference() {
     compare(|scheme, _| {
         let ladder: Vec<f32> = match scheme {
-            QuantScheme::Mxfp4 => (0..8).map(|code| E2m1(code).to_f32()).collect(),
+            _ if scheme.element == Element::E2m1 => (0..8).map(|code| E2m1(code).to_f32()).collect(),
             _ => (0..0x7F).map(|code| E4m3(code).to_f32()).collect(),
         };
         let ties = ladder.windows(2).map(|pair| pair[0].midpoint(pair[1]));
@@ -68,7 +68,7 @@ fn groups_from_subnormal_to_huge_are_quantised_bit_for_bit() {
             Dtype::Bf16 => (-135..=127, f32::from_bits(0x7F7F_0000)),
             Dtype::F32 => (-151..=127, f32::MAX),
         };
-        let (mut rng, width, mut row) = (Rng(1), scheme.group().1, Vec::new());
+        let (mut rng, width, mut row) = (Rng(1), scheme.group.1, Vec::new());
         // 1.5 and 1.75 are where the MX scales step up.
         let tops = [1.0, 1.5, 1.5f32.next_up(), 1.507_812_5, 1.75, 1.75f32.next_up(), 1.757_812_5];
         for (exponent, top) in exponents.flat_map(|exponent| tops.map(|top| (exponent, top))) {
@@ -83,9 +83,7 @@ fn groups_from_subnormal_to_huge_are_quantised_bit_for_bit() {
 #[test]
 fn nan_and_infinity_spoil_their_own_group_alone() {
     let report = Report::default();
-    for (scheme, bad) in
-        QuantScheme::ALL.into_iter().flat_map(|scheme| [(scheme, f32::NAN), (scheme, f32::NEG_INFINITY)])
-    {
+    for (scheme, bad) in QuantScheme::all().flat_map(|scheme| [(scheme, f32::NAN), (scheme, f32::NEG_INFINITY)]) {
         let (spec, mut values) = (QuantizeSpec { scheme, dtype: Dtype::Bf16, rows: 1, columns: 384 }, vec![1.75; 384]);
         values[200] = bad;
         let Some([codes, scales]) = quantize(&report, spec, &spec.dtype.encode(&values)) else { continue };

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use safetensors::SafeTensors;
-use tilehone_core::shuffle::*;
 use tilehone_core::*;
 use tilehone_testing::shared_test;
 
@@ -84,9 +83,9 @@ fn quantisers_match_bit_for_bit(shared: &Path) {
         files.iter().flat_map(|file| [("bf16", Dtype::Bf16), ("f32", Dtype::F32)].map(|input| (file, input)))
     {
         let scheme = match file.metadata["op"].as_str() {
-            "quant_mxfp4" => QuantScheme::Mxfp4,
-            "quant_mxfp8" => QuantScheme::Mxfp8,
-            _ => QuantScheme::Fp8Rows,
+            "quant_mxfp4" => WeightFormat::Mxfp4.scheme(),
+            "quant_mxfp8" => WeightFormat::Mxfp8.scheme(),
+            _ => QuantScheme::FP8_ROWS,
         };
         let (shape, x) = &file.tensors[&format!("{prefix}.x")];
         let host = reference::quantize(scheme, &dtype.decode(x), shape[1]);
@@ -106,20 +105,23 @@ fn shuffles_and_their_inverses_match_bit_for_bit(shared: &Path) {
         let (plain, shuffled, gate_up) = (format!("{case}.x"), format!("{case}.y"), case.ends_with("gate_up"));
         let (x, y, shape) = (file.bytes(&plain), file.bytes(&shuffled), file.shape(&plain));
         let (rows, width) = (shape[shape.len() - 2], x.len() / shape[..shape.len() - 1].iter().product::<usize>());
-        let tile_rows = if case == "w_32x16" { 32 } else { 16 };
-        let (forth, back) = match (case.starts_with("scale"), case.contains("interleave")) {
-            (false, false) => (shuffle_weight(x, rows, width, tile_rows), unshuffle_weight(y, rows, width, tile_rows)),
-            (false, true) => {
-                (shuffle_weight_a16w4(x, rows, width, gate_up), unshuffle_weight_a16w4(y, rows, width, gate_up))
-            }
-            (true, false) => (shuffle_scale(x, width), unshuffle_scale(y, rows, width)),
-            (true, true) => (
-                shuffle_scale_a16w4(x, rows / experts, width, gate_up),
-                unshuffle_scale_a16w4(y, experts, rows / experts, width, gate_up),
-            ),
-        };
-        file.check_bytes(&report, &forth.unwrap(), &shuffled);
-        file.check_bytes(&report, &back.unwrap(), &plain);
+        let (mut data, mut steps) = (x.to_vec(), Vec::new());
+        if case.starts_with("scale") {
+            // Interleaved scales are padded with ones along a row alone, and the others with zeros both ways.
+            let ([least, most, columns], interleaved) =
+                (Shuffle::padded_scales(rows, width), case.contains("interleave"));
+            let padding = if interleaved { E8m0::ONE.0 } else { 0 };
+            data = x.chunks(width).flat_map(|row| [row, &vec![padding; columns - width]].concat()).collect();
+            data.resize(if interleaved { least } else { most } * columns, padding);
+            steps.extend(gate_up.then(|| Shuffle::gate_up(rows / experts, columns)));
+            steps.push(Shuffle::scales(columns));
+        } else {
+            steps.extend(gate_up.then(|| Shuffle::gate_up(rows, width)));
+            steps.push(Shuffle::weights(if case == "w_32x16" { 32 } else { 16 }, width));
+        }
+        file.check_bytes(&report, &steps.iter().fold(data.clone(), |data, step| step.apply(&data)), &shuffled);
+        let back = steps.iter().rfold(y.to_vec(), |data, step| step.inverse().apply(&data));
+        report.check(format_args!("{plain} of {}", file.name), differing_bytes(&back, &data));
     }
 }
 

@@ -1,18 +1,24 @@
 //! The bit-exact quantiser, without branches so that it vectorises.
 
-use tilehone_core::{BLOCK, E2m1, E4m3, E8m0, MX_GROUP, QuantScheme};
+use tilehone_core::{BLOCK, E2m1, E4m3, E8m0, Element, MX_GROUP, QuantScheme, Scale, reference};
 
 use super::padded;
 
 const MAGNITUDE: u32 = 0x7FFF_FFFF;
 
-/// Quantises rows of `columns` values that make one row of scale groups: one row, or up to 128 in `Fp8Blocks`.
+/// Quantises rows of `columns` values that make one row of scale groups: one row, or up to 128 for FP8 weights.
 #[inline(always)]
 pub fn quantize(scheme: QuantScheme, values: &[f32], columns: usize, codes: &mut [u8], scales: &mut [u8]) {
-    match scheme {
-        QuantScheme::Fp8Rows | QuantScheme::Fp8Blocks => fp8(values, columns, codes, scales.as_chunks_mut().0),
-        QuantScheme::Mxfp8 => mx::<false>(values, codes, scales),
-        QuantScheme::Mxfp4 => mx::<true>(values, codes, scales),
+    match (scheme.element, scheme.scale, scheme.group) {
+        (Element::E4m3, Scale::F32, (_, BLOCK)) => fp8(values, columns, codes, scales.as_chunks_mut().0),
+        (Element::E4m3, Scale::E8m0, (1, MX_GROUP)) => mx::<false>(values, codes, scales),
+        (Element::E2m1, Scale::E8m0, (1, MX_GROUP)) => mx::<true>(values, codes, scales),
+        // Any other scheme is right by way of the reference, only slower.
+        _ => {
+            let quantized = reference::quantize(scheme, values, columns);
+            codes[..quantized.codes.len()].copy_from_slice(&quantized.codes);
+            scales[..quantized.scales.len()].copy_from_slice(&quantized.scales);
+        }
     }
 }
 

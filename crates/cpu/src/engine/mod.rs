@@ -15,10 +15,11 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use tilehone_core::{Activation, BLOCK, QuantScheme, WeightLayout};
+use tilehone_core::{Activation, BLOCK, QuantScheme};
 
+use crate::formats::{Block, Kind, SCALE_BYTES};
 use crate::isa::{Isa, MAX_LANES, Portable};
-use crate::weights::{Block, GROUPS, Kind, Weights};
+use crate::weights::Weights;
 use crate::workspace::Scratch;
 
 /// A product of some rows of weights with some tokens.
@@ -105,7 +106,7 @@ impl<I: Isa> Engine for I {
             #[inline(always)]
             || {
                 for (index, (codes, out)) in codes.chunks(BLOCK).zip(blocks).enumerate() {
-                    let block = Block { kind: Kind::Fp8, codes: &padded(codes), scales: &[0; GROUPS] };
+                    let block = Block { kind: Kind::Fp8, codes: &padded(codes), scales: &[0; SCALE_BYTES] };
                     decode_block(*self, &block, out);
                     out[I::VECTORS] = self.splat(scale(index) * I::unit(Kind::Fp8));
                 }
@@ -114,21 +115,21 @@ impl<I: Isa> Engine for I {
     }
 
     fn load_values(&self, values: &[f32], scheme: Option<QuantScheme>, row: &mut [f32]) {
+        let scheme = scheme.map(|scheme| (scheme, Kind::of_activations(scheme)));
         let blocks = cast_slice_mut(row).chunks_exact_mut(I::VECTORS + 1);
         self.enter(
             #[inline(always)]
             || {
                 for (values, out) in values.chunks(BLOCK).zip(blocks) {
-                    let Some(scheme) = scheme else {
+                    let Some((scheme, kind)) = scheme else {
                         self.narrow(&padded(values), &mut out[..I::VECTORS]);
                         out[I::VECTORS] = self.splat(1.0);
                         continue;
                     };
-                    let (mut codes, mut scales) = ([0; BLOCK], [0; GROUPS]);
+                    let (mut codes, mut scales) = ([0; BLOCK], [0; SCALE_BYTES]);
                     codes::quantize(scheme, &padded(values), BLOCK, &mut codes, &mut scales);
-                    let kind = Kind::new(scheme.format(), WeightLayout::Plain);
                     decode_block(*self, &Block { kind, codes: &codes, scales: &scales }, out);
-                    let scale = if kind.is_mx() { 1.0 } else { f32::from_le_bytes(scales) };
+                    let scale = if kind.decodes_scales() { 1.0 } else { f32::from_le_bytes(scales) };
                     out[I::VECTORS] = self.splat(scale * I::unit(kind));
                 }
             },

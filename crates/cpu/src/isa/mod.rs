@@ -17,7 +17,7 @@ use bytemuck::Pod;
 pub use portable::Portable;
 use tilehone_core::{BLOCK, E2m1, E4m3, E8m0};
 
-use crate::weights::{Block, Kind};
+use crate::formats::{Block, Kind};
 
 /// The most lanes in any vector.
 pub const MAX_LANES: usize = 16;
@@ -59,7 +59,8 @@ pub trait Isa: Copy + Send + Sync {
     /// The words of `left` and `right`, alternating.
     fn zip(self, left: Self::Vector, right: Self::Vector) -> [Self::Vector; 2];
 
-    /// Operand vectors `2 * step` and `2 * step + 1` of a block: code times E8M0 scale, over [`Isa::unit`].
+    /// Operand vectors `2 * step` and `2 * step + 1` of a block: the codes, times any scales that the decoder applies,
+    /// over [`Isa::unit`].
     fn decode(self, block: &Block<'_>, step: usize) -> [Self::Vector; 2];
 
     /// What decoded values must be multiplied by.
@@ -102,8 +103,8 @@ macro_rules! table {
     }};
 }
 #[cfg(target_arch = "x86_64")]
-use table;
+pub(crate) use table;
 
-static E4M3: [f32; 256] = table!(|code| E4m3(code as u8).to_f32(); 0.0; 256);
-static E2M1: [f32; 16] = table!(|code| E2m1(code as u8).to_f32(); 0.0; 16);
-static E8M0: [f32; 256] = table!(|code| E8m0(code as u8).to_f32(); 0.0; 256);
+pub static E4M3: [f32; 256] = table!(|code| E4m3(code as u8).to_f32(); 0.0; 256);
+pub static E2M1: [f32; 16] = table!(|code| E2m1(code as u8).to_f32(); 0.0; 16);
+pub static E8M0: [f32; 256] = table!(|code| E8m0(code as u8).to_f32(); 0.0; 256);

@@ -1,9 +1,7 @@
 //! Plain Rust, on arrays that the compiler maps to SSE2 or NEON.
 
-use tilehone_core::MX_GROUP;
-
-use super::{E2M1, E4M3, E8M0, Isa};
-use crate::weights::{Block, Kind};
+use super::Isa;
+use crate::formats::{Block, decoder};
 
 #[derive(Debug, Clone, Copy)]
 pub struct Portable;
@@ -44,22 +42,6 @@ impl Isa for Portable {
 
     #[inline(always)]
     fn decode(self, block: &Block<'_>, step: usize) -> [[f32; 4]; 2] {
-        let mut values = [0.0; 8];
-        if block.kind == Kind::Mxfp4 {
-            let nibbles = u32::from_le_bytes(block.bytes(step * 4));
-            for (index, value) in values.iter_mut().enumerate() {
-                *value = E2M1[(nibbles >> (4 * index)) as usize & 15];
-            }
-        } else {
-            for (value, code) in values.iter_mut().zip(block.bytes::<8>(step * 8)) {
-                *value = E4M3[usize::from(code)];
-            }
-        }
-        let [low, high]: [[f32; 4]; 2] = bytemuck::cast(values);
-        if !block.kind.is_mx() {
-            return [low, high];
-        }
-        let scale = self.splat(E8M0[usize::from(block.scales[step * 8 / MX_GROUP])]);
-        [self.multiply(low, scale), self.multiply(high, scale)]
+        decoder!(block.kind, portable(block, step))
     }
 }

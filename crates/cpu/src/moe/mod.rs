@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use pack::Packing;
 use routing::Routing;
-use tilehone_core::{BLOCK, MoeArgs, MoePlan, MoeProblem, MoeSpec, Place, Result, Stages, Stream};
+use tilehone_core::{Args, BLOCK, MoeProblem, MoeSpec, Place, Plan, Result, Stages, Stream};
 
 use crate::catalog::exact_in_bf16;
 use crate::config::{Config, Unit};
@@ -21,7 +21,7 @@ use crate::workspace::{self, even_part};
 /// The workspace that a chunk may take.
 const CHUNK_BYTES: usize = 256 << 20;
 
-pub struct Plan {
+pub struct MoePlan {
     spec: MoeSpec,
     stages: [Config; 2],
     packing: Packing,
@@ -32,9 +32,8 @@ pub struct Plan {
     chunk_tokens: usize,
 }
 
-impl Plan {
+impl MoePlan {
     pub fn new(spec: &MoeSpec, stages: [Config; 2], pool: Arc<Pool>) -> Result<Self> {
-        spec.validate()?;
         let rounds_tokens = stages[0].unit == Unit::Avx512Bf16 && !exact_in_bf16(&spec.problem);
         let engine = if rounds_tokens { Unit::Avx2 } else { stages[0].unit }.engine()?;
         let MoeProblem { token, model_dim, inter_dim, .. } = spec.problem;
@@ -52,12 +51,13 @@ impl Plan {
     }
 }
 
-impl MoePlan for Plan {
+impl Plan for MoePlan {
     fn workspace_bytes(&self) -> usize {
         workspace::bytes_for(self.workspace_words())
     }
 
-    fn run(&self, _stream: Stream, args: MoeArgs<'_>, stages: Stages) -> Result<()> {
+    fn run(&self, _stream: Stream, args: Args<'_>) -> Result<()> {
+        let Args::Moe(args, stages) = args else { return Err(args.mismatch()) };
         self.spec.check(&args, Place::Host, self.workspace_bytes())?;
         let MoeProblem { token, model_dim, expert, topk, dtype, .. } = self.spec.problem;
         if token == 0 {
@@ -88,7 +88,7 @@ impl MoePlan for Plan {
 
 /// Some tokens of a call.
 struct Chunk<'a> {
-    plan: &'a Plan,
+    plan: &'a MoePlan,
     packed: &'a [u8],
     topk_weight: &'a [f32],
     routing: Routing,
@@ -105,7 +105,7 @@ struct Job<'a> {
 
 impl Chunk<'_> {
     fn load(&self, x: &[u8], tokens: &mut [f32]) {
-        let Plan { engine, row_words: [words, _], .. } = *self.plan;
+        let MoePlan { engine, row_words: [words, _], .. } = *self.plan;
         let MoeProblem { model_dim, dtype, activations, .. } = self.plan.spec.problem;
         let (batch, row_bytes) = (rows_per_job(model_dim), model_dim * dtype.bytes());
         let jobs = x.chunks(batch * row_bytes).zip(tokens.chunks_mut(batch * words));
@@ -141,7 +141,7 @@ impl Chunk<'_> {
     }
 
     fn gate_and_up(&self, tokens: &[f32], intermediate: &mut [f32]) {
-        let Plan { engine, stages: [config, _], row_words: [words, _], ref spec, ref packing, .. } = *self.plan;
+        let MoePlan { engine, stages: [config, _], row_words: [words, _], ref spec, ref packing, .. } = *self.plan;
         let MoeProblem { model_dim, inter_dim, topk, activation, dtype, activations, .. } = spec.problem;
         let slots = &self.routing.slots;
         let tokens: Vec<&[f32]> = slots.iter().map(|slot| &tokens[slot / topk * words..][..words]).collect();
@@ -161,6 +161,10 @@ impl Chunk<'_> {
                 let gate = &mut gate[..tile.rows.len()];
                 convert::add(gate, gate_bias);
                 convert::add(up, up_bias);
+                if spec.round_gate_up {
+                    convert::round(dtype, gate);
+                    convert::round(dtype, up);
+                }
                 engine.activate(activation, spec.limit(), gate, up);
                 convert::round(dtype, gate);
                 engine.load_values(gate, activations.scheme(), out[index]);
@@ -169,7 +173,7 @@ impl Chunk<'_> {
     }
 
     fn down(&self, intermediate: &[f32], outputs: &mut [f32]) {
-        let Plan { engine, stages: [_, config], row_words: [_, words], ref spec, ref packing, .. } = *self.plan;
+        let MoePlan { engine, stages: [_, config], row_words: [_, words], ref spec, ref packing, .. } = *self.plan;
         let MoeProblem { model_dim, inter_dim, .. } = spec.problem;
         let tokens: Vec<&[f32]> = intermediate.chunks_exact(words).take(self.routing.slots.len()).collect();
         let jobs = self.jobs(model_dim, config.block_n, outputs, |rows| rows);

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use tilehone_core::{
-    BLOCK, E8m0, Error, ExpertLayout, ExpertShape, ExpertWeights, MX_GROUP, MemMut, Place, Result, WeightFormat,
-    WeightLayout,
+    BLOCK, Error, ExpertLayout, ExpertShape, ExpertWeights, MemMut, Place, Result, WeightFormat, WeightLayout,
 };
 
+use crate::formats::Kind;
 use crate::gemm::pad_rows;
 use crate::host::advise_huge_pages;
 use crate::pool::Pool;
-use crate::weights::{GROUPS, Kind, Weights};
+use crate::weights::Weights;
 use crate::workspace::LINE_BYTES;
 
 /// Where one matrix lies in an expert's bytes.
@@ -97,6 +97,7 @@ pub fn pack(pool: &Pool, weights: &ExpertWeights<'_>, given: &ExpertLayout, pack
     let second = [weights.w2.host("w2")?, weights.w2_scale.host("w2_scale")?, bias2];
     let packed = packed.host("packed")?;
     advise_huge_pages(packed);
+    let one = format.scheme().scale.encode(1.0);
     let experts = packed.chunks_exact_mut(packing.expert_bytes).enumerate();
     pool.run(given.bytes, experts, |(expert, to)| {
         let count = weights.shape.expert;
@@ -106,13 +107,9 @@ pub fn pack(pool: &Pool, weights: &ExpertWeights<'_>, given: &ExpertLayout, pack
             let [codes, scales, bias] =
                 stacks.map(|stack| &stack[stack.len() / count * index..][..stack.len() / count]);
             let row_bytes = [format.row_bytes(part.columns), part.codes.len() / part.rows];
-            pad_rows(codes, row_bytes[0], &mut to[part.codes.clone()], row_bytes[1], 0);
-            if format == WeightFormat::Fp8 {
-                to[part.scales.clone()].copy_from_slice(scales);
-            } else {
-                let groups = part.columns.div_ceil(MX_GROUP);
-                pad_rows(scales, groups, &mut to[part.scales.clone()], groups.next_multiple_of(GROUPS), E8m0::ONE.0);
-            }
+            pad_rows(codes, row_bytes[0], &mut to[part.codes.clone()], row_bytes[1], &[0]);
+            let scale_bytes = [part.columns, part.columns.next_multiple_of(BLOCK)].map(|k| format.scale_bytes(1, k));
+            pad_rows(scales, scale_bytes[0], &mut to[part.scales.clone()], scale_bytes[1], &one);
             to[part.bias.clone()].copy_from_slice(bias);
         }
     });

@@ -1,13 +1,10 @@
 //! cuBLASLt as a GEMM candidate. It needs no NVRTC: operands that are not in its layouts get there by plain copies.
-#![allow(unsafe_code)]
 
-use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t as Algorithm;
-use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
+use tilehone_core::{BLOCK, Error, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
 
 use super::operands::{Engine, Operands};
-use super::plan::Staging;
-use crate::runtime::cublaslt::{Handle, Matmul, WORKSPACE_BYTES};
-use crate::runtime::{Context, Regions};
+use crate::runtime::cublaslt::{Algorithm, Handle, Matmul, WORKSPACE_BYTES};
+use crate::runtime::{Context, Pointer, Regions};
 
 pub fn refusal(problem: &GemmProblem) -> Option<&'static str> {
     if problem.layout == WeightLayout::Preshuffled {
@@ -23,10 +20,10 @@ pub fn refusal(problem: &GemmProblem) -> Option<&'static str> {
 /// Tokens and results need them only if M is no multiple of 4.
 #[derive(Debug, Clone, Copy)]
 pub struct Scratch {
-    w_scale: u64,
-    x_scale: u64,
-    x: u64,
-    out: u64,
+    w_scale: usize,
+    x_scale: usize,
+    x: usize,
+    out: usize,
     pub bytes: usize,
 }
 
@@ -49,88 +46,58 @@ pub struct Loaded {
     context: &'static Context,
     handle: Handle,
     scratch: Scratch,
-    out_type: Dtype,
     chunk_rows: usize,
     /// For a whole chunk, and for a shorter last one.
     algorithms: [Algorithm; 2],
 }
 
 impl Loaded {
-    pub fn new(context: &'static Context, spec: &GemmSpec, staging: &Staging) -> Result<Self> {
-        let (problem, chunk_rows) = (&spec.problem, staging.chunk_rows);
-        let [token_stride, block_stride] = staging.scale_strides;
+    pub fn new(
+        context: &'static Context,
+        spec: &GemmSpec,
+        chunk_rows: usize,
+        scale_strides: [usize; 2],
+    ) -> Result<Self> {
+        let (problem, [token_stride, block_stride]) = (&spec.problem, scale_strides);
         let repeats_scales =
             token_stride == 0 || (token_stride == 1 && problem.k_blocks() > 1 && block_stride < chunk_rows);
         if spec.bias.is_some() || repeats_scales {
             return Err(Error::Unsupported("the cublaslt kernel takes no bias, and no scales that overlap".into()));
         }
         let handle = Handle::get(context)?;
-        let choose = |rows: usize| {
-            let (m, n, k, any) = (rows.next_multiple_of(4), problem.n, problem.padded_k(), 256);
-            handle.choose(&Matmul {
-                m,
-                n,
-                k,
-                out_type: spec.out,
-                x: any,
-                x_scale: any,
-                w: any,
-                w_scale: any,
-                out: any,
-                workspace: any,
-            })
-        };
+        let choose = |rows: usize| handle.choose([rows.next_multiple_of(4), problem.n, problem.padded_k()], spec.out);
         let algorithms = [choose(chunk_rows)?, choose((problem.m.max(1) - 1) % chunk_rows + 1)?];
-        Ok(Self {
-            context,
-            handle,
-            scratch: Scratch::new(spec, chunk_rows),
-            out_type: spec.out,
-            chunk_rows,
-            algorithms,
-        })
+        Ok(Self { context, handle, scratch: Scratch::new(spec, chunk_rows), chunk_rows, algorithms })
     }
 }
 
 impl Engine for Loaded {
-    unsafe fn launch(&self, stream: Stream, operands: &Operands, scratch: u64) -> Result<()> {
-        let (context, (rows, n, k_blocks), base) = (self.context, operands.sizes(), scratch.next_multiple_of(256));
-        let (token_stride, block_stride) = (operands.token_stride as usize, operands.block_stride as usize);
-        let (m, k, Operands { x, x_scale, w, w_scale, out, .. }) =
-            (rows.next_multiple_of(4), k_blocks * BLOCK, *operands);
-        let mut matmul = Matmul { m, n, k, out_type: self.out_type, x, x_scale, w, w_scale, out, workspace: base };
-        // SAFETY: the caller vouches for the operands, and each copy fits the region that `Scratch` gave it.
-        // The rows that pad M hold anything, and reach only rows of the result that are not copied out.
-        unsafe {
-            if !k_blocks.is_multiple_of(4) || !w_scale.is_multiple_of(16) {
-                matmul.w_scale = base + self.scratch.w_scale;
-                let pitch = 4 * k_blocks.next_multiple_of(4);
-                context.pad_rows(stream, w_scale, matmul.w_scale, 4 * k_blocks, pitch, n.div_ceil(BLOCK))?;
-            }
-            if (rows, token_stride, block_stride) != (m, 1, m) || !x_scale.is_multiple_of(16) {
-                matmul.x_scale = base + self.scratch.x_scale;
-                if token_stride == 1 {
-                    context.copy_rows(
-                        stream,
-                        (x_scale, 4 * block_stride),
-                        (matmul.x_scale, 4 * m),
-                        4 * rows,
-                        k_blocks,
-                    )?;
-                } else {
-                    for block in 0..k_blocks {
-                        let (from, to) =
-                            (x_scale + (4 * block * block_stride) as u64, matmul.x_scale + (4 * block * m) as u64);
-                        context.copy_rows(stream, (from, 4 * token_stride), (to, 4), 4, rows)?;
-                    }
+    fn launch(&self, stream: Stream, operands: &Operands<'_>, scratch: Pointer<'_>) -> Result<()> {
+        let Operands { x, x_scale, w, w_scale, out, m: rows, n, k_blocks, token_stride, block_stride, .. } = *operands;
+        let (context, base, m, k) = (self.context, scratch.aligned_up(256), rows.next_multiple_of(4), k_blocks * BLOCK);
+        let mut matmul = Matmul { x, x_scale, w, w_scale, out, workspace: base };
+        if !k_blocks.is_multiple_of(4) || !w_scale.is_aligned(16) {
+            matmul.w_scale = base.at(self.scratch.w_scale);
+            let pitch = 4 * k_blocks.next_multiple_of(4);
+            context.pad_rows(stream, w_scale, matmul.w_scale, 4 * k_blocks, pitch, n.div_ceil(BLOCK))?;
+        }
+        if (rows, token_stride, block_stride) != (m, 1, m) || !x_scale.is_aligned(16) {
+            matmul.x_scale = base.at(self.scratch.x_scale);
+            if token_stride == 1 {
+                context.copy_rows(stream, (x_scale, 4 * block_stride), (matmul.x_scale, 4 * m), 4 * rows, k_blocks)?;
+            } else {
+                for block in 0..k_blocks {
+                    let (from, to) = (x_scale.at(4 * block * block_stride), matmul.x_scale.at(4 * block * m));
+                    context.copy_rows(stream, (from, 4 * token_stride), (to, 4), 4, rows)?;
                 }
             }
-            if rows != m {
-                (matmul.x, matmul.out) = (base + self.scratch.x, base + self.scratch.out);
-                context.pad_rows(stream, x, matmul.x, k, k, rows)?;
-            }
-            self.handle.run(stream, &matmul, &self.algorithms[usize::from(rows != self.chunk_rows)])?;
-            if rows == m { Ok(()) } else { context.pad_rows(stream, matmul.out, out, 2 * n, 2 * n, rows) }
         }
+        // The rows that pad M may hold anything: they reach only rows of the result that are not copied out.
+        if rows != m {
+            (matmul.x, matmul.out) = (base.at(self.scratch.x), base.at(self.scratch.out));
+            context.pad_rows(stream, x, matmul.x, k, k, rows)?;
+        }
+        self.handle.run(stream, &matmul, &self.algorithms[usize::from(rows != self.chunk_rows)])?;
+        if rows == m { Ok(()) } else { context.pad_rows(stream, matmul.out, out, 2 * n, 2 * n, rows) }
     }
 }

@@ -7,7 +7,7 @@
 #include "mma.cuh"
 #include "operands.cuh"
 
-static_assert(sizeof(Operands) == ARGS_BYTES, "the host and the kernel disagree on Operands");
+using Args = Operands;
 constexpr int ACC = TOKENS / 2, THREADS = 32 * WARPS_M * WARPS_N * WARPS_K;
 
 INLINE void load_codes(u32 (&words)[8], const u8* from, u32 stride) {

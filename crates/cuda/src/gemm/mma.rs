@@ -1,5 +1,4 @@
 //! Sizes and launches `mma.cu`, the GEMM for sm_80 and later.
-#![allow(unsafe_code)]
 
 use std::fmt;
 
@@ -7,7 +6,7 @@ use tilehone_core::{GemmProblem, Result, Stream, WeightLayout};
 
 use super::operands::{Engine, Operands};
 use crate::chip::{CLOCKS_PER_US, Chip};
-use crate::runtime::{Function, Geometry, Source};
+use crate::runtime::{Function, Geometry, Pointer, Source};
 
 /// Weight rows per warp.
 const WARP_ROWS: usize = 32;
@@ -70,7 +69,7 @@ pub struct Loaded {
 }
 
 impl Engine for Loaded {
-    unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
+    fn launch(&self, stream: Stream, operands: &Operands<'_>, _scratch: Pointer<'_>) -> Result<()> {
         let (config, (m, n, _), threads) = (self.config, operands.sizes(), 32 * WARPS);
         let geometry = Geometry {
             grid: [n.div_ceil(config.tile_n()), m.div_ceil(config.tile_m())],
@@ -78,7 +77,6 @@ impl Engine for Loaded {
             shared_bytes: if config.warps_k > 1 { threads * config.tokens * 4 } else { 0 },
             cluster: 1,
         };
-        // SAFETY: the caller vouches for the operands, and shared memory holds every thread's sums.
-        unsafe { self.kernel.launch(stream, &geometry, &[], operands) }
+        self.kernel.launch(stream, &geometry, &[], operands)
     }
 }

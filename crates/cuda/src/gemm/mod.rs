@@ -12,7 +12,7 @@ mod walk;
 
 use std::sync::LazyLock;
 
-pub use plan::Plan;
+pub use plan::GemmPlan;
 #[cfg(test)]
 pub use plan::Staging;
 use tilehone_core::{
@@ -20,9 +20,9 @@ use tilehone_core::{
 };
 
 use self::cost::cheapest;
-use crate::catalog::Registry;
 use crate::chip::Chip;
 use crate::quantize;
+use crate::registry::Registry;
 use crate::runtime::Source;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,11 +34,9 @@ pub enum Config {
 }
 
 pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
-    let first = stream::Config::all().map(Config::Stream).chain(tile::Config::first().map(Config::Tile));
+    let hopper = stream::Config::all().map(Config::Stream).chain(tile::Config::all().map(Config::Tile));
     let others = mma::CONFIGS.map(Config::Mma).into_iter().chain([Config::Cublaslt]);
-    Registry::new(first.chain(others).chain(tile::Config::later().map(Config::Tile)).collect(), |config| {
-        config.entry().name
-    })
+    Registry::new(hopper.chain(others).collect(), |config| config.entry().name)
 });
 
 impl Config {
@@ -87,7 +85,7 @@ impl Config {
             Self::Mma(config) => vec![config.source(problem.layout)],
             Self::Cublaslt => Vec::new(),
         };
-        sources.extend([Dtype::Bf16, Dtype::F16].map(|dtype| quantize::source(QuantScheme::Fp8Rows, dtype)));
+        sources.extend([Dtype::Bf16, Dtype::F16].map(|dtype| quantize::source(QuantScheme::FP8_ROWS, dtype)));
         Ok(sources)
     }
 }

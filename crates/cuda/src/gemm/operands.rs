@@ -1,32 +1,24 @@
 //! What every GEMM kernel is given, and the tensor maps over it.
 
-use tilehone_core::{BLOCK, Result, Stream, WeightLayout};
+use tilehone_core::{BLOCK, Dtype, Result, Stream, WeightLayout};
 
-use crate::runtime::{Context, Element, TensorMap, TensorView};
+use crate::runtime::args::kernel_struct;
+use crate::runtime::{Context, Pointer, TensorMap, TensorView, Unit};
 
-/// The twin of `Operands` in `operands.cuh`. Rows of `x` and `w` are whole K blocks.
-#[derive(Debug, Clone, Copy)]
-#[repr(C)]
-pub struct Operands {
-    pub x: u64,
-    pub w: u64,
-    pub x_scale: u64,
-    pub w_scale: u64,
-    pub bias: u64,
-    pub out: u64,
-    pub m: u32,
-    pub n: u32,
-    pub k_blocks: u32,
-    pub token_stride: u32,
-    pub block_stride: u32,
-    pub out_type: u32,
-    pub bias_type: u32,
-    pub constant_weights: u32,
+kernel_struct! {
+    /// The twin of `Operands` in `operands.cuh`. Rows of `x` and `w` are whole K blocks.
+    pub struct Operands<'a> {
+        x: Pointer<'a>, w: Pointer<'a>, x_scale: Pointer<'a>, w_scale: Pointer<'a>, bias: Pointer<'a>, out: Pointer<'a>,
+        m: usize, n: usize, k_blocks: usize,
+        token_stride: usize, block_stride: usize,
+        out_type: Dtype, bias_type: Dtype,
+        constant_weights: u32,
+    }
 }
 
-impl Operands {
+impl Operands<'_> {
     pub const fn sizes(&self) -> (usize, usize, usize) {
-        (self.m as usize, self.n as usize, self.k_blocks as usize)
+        (self.m, self.n, self.k_blocks)
     }
 
     /// One swizzled K block of `rows` tokens per copy.
@@ -34,16 +26,8 @@ impl Operands {
         let (m, _, k_blocks) = self.sizes();
         let k = k_blocks * BLOCK;
         let (sizes, box_sizes) = (&[k, m], &[BLOCK, rows]);
-        TensorView {
-            address: self.x,
-            element: Element::Byte,
-            sizes,
-            strides: &[k],
-            box_sizes,
-            swizzle: 128,
-            wide_fetch,
-        }
-        .encode(context)
+        TensorView { address: self.x, element: Unit::Byte, sizes, strides: &[k], box_sizes, swizzle: 128, wide_fetch }
+            .encode(context)
     }
 
     /// `blocks` K blocks of `rows` weight rows per copy, in the views of `weights.cuh`.
@@ -62,18 +46,14 @@ impl Operands {
                 (&[128, 8, 2, n / 16, k_blocks], &[256, 128, 16 * k, 2048], &[128, 8, 2, rows / 16, blocks], 0)
             }
         };
-        TensorView { address: self.w, element: Element::Byte, sizes, strides, box_sizes, swizzle, wide_fetch }
+        TensorView { address: self.w, element: Unit::Byte, sizes, strides, box_sizes, swizzle, wide_fetch }
             .encode(context)
     }
 }
 
 /// A loaded kernel of one family.
 pub trait Engine: Send + Sync {
-    /// Enqueues the product of one chunk of tokens.
-    ///
-    /// # Safety
-    /// `operands` must describe memory that outlives the work on `stream`, with the sizes and options planned for, and
-    /// `x`, `w` and `out` aligned to 16 bytes. `scratch` must have the bytes that the family asked for.
-    #[allow(unsafe_code)]
-    unsafe fn launch(&self, stream: Stream, operands: &Operands, scratch: u64) -> Result<()>;
+    /// Enqueues the product of one chunk of tokens, with the sizes and options planned for. `x`, `w` and `out` are
+    /// aligned to 16 bytes, and `scratch` has the bytes that the family asked for.
+    fn launch(&self, stream: Stream, operands: &Operands<'_>, scratch: Pointer<'_>) -> Result<()>;
 }

@@ -1,13 +1,12 @@
 //! A GEMM call from its operands to its launches, whatever the kernel: checks, staging and chunks.
-#![allow(unsafe_code)]
 
-use tilehone_core::{Dtype, GemmArgs, GemmInput, GemmPlan, GemmSpec, QuantScheme, QuantizeSpec, Result, Stream};
+use tilehone_core::{Args, Dtype, GemmArgs, GemmInput, GemmSpec, Plan, QuantScheme, QuantizeSpec, Result, Stream};
 
 use super::operands::{Engine, Operands};
 use super::{Config, cublaslt, mma, stream, tile};
 use crate::chip::Chip;
 use crate::quantize;
-use crate::runtime::{Context, Function, Regions, aligned};
+use crate::runtime::{Context, Function, Pointer, Regions};
 
 /// The most that a call uses beyond its operands, less what rounding regions up may add.
 const WORKSPACE_LIMIT: usize = 64_000_000 - 4096;
@@ -22,8 +21,8 @@ pub struct Staging {
     /// The strides of the scales that the kernel reads.
     pub scale_strides: [usize; 2],
     copies_codes: bool,
-    scales_at: u64,
-    scratch_at: u64,
+    scales_at: usize,
+    scratch_at: usize,
     pub bytes: usize,
 }
 
@@ -58,7 +57,7 @@ impl Staging {
     }
 }
 
-pub struct Plan {
+pub struct GemmPlan {
     context: &'static Context,
     spec: GemmSpec,
     staging: Staging,
@@ -66,7 +65,7 @@ pub struct Plan {
     engine: Box<dyn Engine>,
 }
 
-impl Plan {
+impl GemmPlan {
     pub fn new(context: &'static Context, spec: &GemmSpec, config: Config) -> Result<Self> {
         config.fits(&spec.problem)?;
         let (staging, layout) = (Staging::new(context.chip, spec, config), spec.problem.layout);
@@ -74,79 +73,74 @@ impl Plan {
             Config::Stream(config) => Box::new(stream::Loaded::new(context, config, spec)?),
             Config::Tile(config) => Box::new(tile::Loaded::new(context, config, spec, staging.scale_strides)?),
             Config::Mma(config) => Box::new(mma::Loaded { kernel: context.function(&config.source(layout))?, config }),
-            Config::Cublaslt => Box::new(cublaslt::Loaded::new(context, spec, &staging)?),
+            Config::Cublaslt => {
+                Box::new(cublaslt::Loaded::new(context, spec, staging.chunk_rows, staging.scale_strides)?)
+            }
         };
         let quantizer = |dtype| {
-            Ok((context.function(&quantize::source(QuantScheme::Fp8Rows, dtype))?.beside_big_kernels()?, dtype))
+            Ok((context.function(&quantize::source(QuantScheme::FP8_ROWS, dtype))?.beside_big_kernels()?, dtype))
         };
         let quantizer = config.needs_quantizer(context.chip, spec).map(quantizer).transpose()?;
         Ok(Self { context, spec: *spec, staging, quantizer, engine })
     }
 
     /// Checks the operands, and describes them whole and unstaged.
-    fn bind(&self, args: &GemmArgs<'_>) -> Result<Operands> {
-        let (spec, problem) = (&self.spec, &self.spec.problem);
-        spec.check(args, self.context.place(), self.staging.bytes)?;
+    fn bind<'a>(&self, args: &'a GemmArgs<'_>) -> Result<Operands<'a>> {
+        let (context, spec, problem) = (self.context, &self.spec, &self.spec.problem);
+        spec.check(args, context.place(), self.staging.bytes)?;
         let bias_type = spec.bias.unwrap_or(Dtype::F32);
         Ok(Operands {
-            x: aligned("x", args.x, 16)?,
-            w: aligned("w", args.w, 16)?,
-            x_scale: args.x_scale.map_or(Ok(0), |scale| aligned("x_scale", scale, 4))?,
-            w_scale: aligned("w_scale", args.w_scale, 4)?,
-            bias: args.bias.map_or(Ok(0), |bias| aligned("bias", bias, bias_type.bytes() as u64))?,
-            out: aligned("out", args.out.as_mem(), 16)?,
-            m: problem.m as u32,
-            n: problem.n as u32,
-            k_blocks: problem.k_blocks() as u32,
-            token_stride: self.staging.scale_strides[0] as u32,
-            block_stride: self.staging.scale_strides[1] as u32,
-            out_type: spec.out as u32,
-            bias_type: bias_type as u32,
+            x: context.pointer("x", args.x, 16)?,
+            w: context.pointer("w", args.w, 16)?,
+            x_scale: context.pointer("x_scale", args.x_scale, 4)?,
+            w_scale: context.pointer("w_scale", args.w_scale, 4)?,
+            bias: context.pointer("bias", args.bias, bias_type.bytes())?,
+            out: context.pointer("out", args.out.as_mem(), 16)?,
+            m: problem.m,
+            n: problem.n,
+            k_blocks: problem.k_blocks(),
+            token_stride: self.staging.scale_strides[0],
+            block_stride: self.staging.scale_strides[1],
+            out_type: spec.out,
+            bias_type,
             constant_weights: spec.constant_weights.into(),
         })
     }
 
     /// Enqueues the chunk of tokens that starts at `first`.
-    ///
-    /// # Safety
-    /// `whole` must come from `bind`, and `workspace` from the same operands.
-    unsafe fn run_chunk(&self, stream: Stream, whole: &Operands, workspace: u64, first: usize) -> Result<()> {
+    fn run_chunk(&self, stream: Stream, whole: &Operands<'_>, workspace: Pointer<'_>, first: usize) -> Result<()> {
         let (problem, staging) = (&self.spec.problem, &self.staging);
         let rows = staging.chunk_rows.min(problem.m - first);
-        let x = whole.x + (first * problem.k * self.quantizer.map_or(1, |(_, dtype)| dtype.bytes())) as u64;
-        let mut chunk = Operands {
-            x: if staging.copies_codes { workspace } else { x },
-            x_scale: whole.x_scale + (first * staging.scale_strides[0] * 4) as u64,
-            out: whole.out + (first * problem.n * 2) as u64,
-            m: rows as u32,
-            ..*whole
+        let x = whole.x.at(first * problem.k * self.quantizer.map_or(1, |(_, dtype)| dtype.bytes()));
+        let x_scale = match self.quantizer {
+            Some(_) => workspace.at(staging.scales_at),
+            None => whole.x_scale.at(first * staging.scale_strides[0] * 4),
         };
+        let (codes, out) = (if staging.copies_codes { workspace } else { x }, whole.out.at(first * problem.n * 2));
         if let Some((kernel, dtype)) = self.quantizer {
-            chunk.x_scale = workspace + staging.scales_at;
-            let spec = QuantizeSpec { scheme: QuantScheme::Fp8Rows, dtype, rows, columns: problem.k };
+            let spec = QuantizeSpec { scheme: QuantScheme::FP8_ROWS, dtype, rows, columns: problem.k };
             let (code_columns, scale_strides) = (problem.padded_k(), staging.scale_strides);
-            let to = quantize::Output { codes: chunk.x, code_columns, scales: chunk.x_scale, scale_strides };
-            // SAFETY: these rows lie within `x`, and `Staging` sized the workspace for a chunk of them.
-            unsafe { quantize::launch(kernel, stream, &spec, x, &to) }?;
+            let to = quantize::Output { codes, code_columns, scales: x_scale, scale_strides };
+            quantize::launch(kernel, stream, &spec, x, to)?;
         } else if staging.copies_codes {
-            // SAFETY: as above.
-            unsafe { self.context.pad_rows(stream, x, chunk.x, problem.k, problem.padded_k(), rows) }?;
+            self.context.pad_rows(stream, x, codes, problem.k, problem.padded_k(), rows)?;
         }
-        // SAFETY: the chunk lies within the operands and the workspace, and its rows are whole K blocks.
-        unsafe { self.engine.launch(stream, &chunk, workspace + staging.scratch_at) }
+        let chunk = Operands { x: codes, x_scale, out, m: rows, ..*whole };
+        self.engine.launch(stream, &chunk, workspace.at(staging.scratch_at))
     }
 }
 
-impl GemmPlan for Plan {
+impl Plan for GemmPlan {
     fn workspace_bytes(&self) -> usize {
         self.staging.bytes
     }
 
-    fn run(&self, stream: Stream, args: GemmArgs<'_>) -> Result<()> {
-        let whole = self.bind(&args)?;
-        let workspace = if self.staging.bytes == 0 { 0 } else { aligned("workspace", args.workspace.as_mem(), 16)? };
+    fn run(&self, stream: Stream, args: Args<'_>) -> Result<()> {
+        let Args::Gemm(args) = &args else { return Err(args.mismatch()) };
+        let whole = self.bind(args)?;
+        let workspace = (self.staging.bytes > 0).then(|| args.workspace.as_mem());
+        let workspace = self.context.pointer("workspace", workspace, 16)?;
         let mut firsts = (0..self.spec.problem.m).step_by(self.staging.chunk_rows);
-        // SAFETY: `bind` proved each operand's place, size and alignment.
-        firsts.try_for_each(|first| unsafe { self.run_chunk(stream, &whole, workspace, first) })
+        firsts.try_for_each(|first| self.run_chunk(stream, &whole, workspace, first))
     }
 }

@@ -23,7 +23,6 @@ struct Args : Operands {
   u32 tokens_at, scales_at, inbox_at, barriers_at;
   u32 x_type;  // with QUANTIZERS
 };
-static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
 constexpr int MATH_WARPS = 4 * MATH_WGS, THREADS = 32 * (MATH_WARPS + 1 + (QUANTIZERS ? QUANTIZERS : 1)),
               ACC = TOKENS / 2;

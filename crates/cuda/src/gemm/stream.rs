@@ -1,5 +1,4 @@
 //! Sizes and launches `stream.cu`, the weight-streaming GEMM for few tokens.
-#![allow(unsafe_code)]
 
 use std::fmt;
 
@@ -8,7 +7,8 @@ use tilehone_core::{BLOCK, Dtype, GemmInput, GemmProblem, GemmSpec, Result, Stre
 use super::cost::{blocked_share, cheapest, narrow_share, overlapped};
 use super::operands::{Engine, Operands};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
-use crate::runtime::{Context, Function, Geometry, Source};
+use crate::runtime::args::kernel_struct;
+use crate::runtime::{Context, Function, Geometry, Pointer, Source};
 
 const MOST_STAGES: usize = 16;
 /// The warps that quantise 16-bit tokens inside the kernel. They take a stage of 16 tokens at once.
@@ -63,27 +63,15 @@ impl fmt::Display for Config {
     }
 }
 
-/// The fields of `Args` in `stream.cu` that follow the operands.
-#[derive(Debug, Clone, Copy)]
-#[repr(C)]
-pub struct Layout {
-    pub rows: u32,
-    pub tiles: u32,
-    pub split_shift: u32,
-    pub steps: u32,
-    pub stages: u32,
-    prefetch: u32,
-    admit_early: u32,
-    pub tokens_at: u32,
-    pub scales_at: u32,
-    pub inbox_at: u32,
-    pub barriers_at: u32,
-    x_type: u32,
+kernel_struct! {
+    /// The fields of `Args` in `stream.cu` that follow the operands.
+    pub struct Layout {
+        rows: usize, tiles: usize, split_shift: u32, steps: usize, stages: usize, prefetch: usize, admit_early: u32,
+        tokens_at: usize, scales_at: usize, inbox_at: usize, barriers_at: usize,
+        x_type: Dtype,
+    }
+    struct Args<'a> { operands: Operands<'a>, layout: Layout }
 }
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Args(Operands, Layout);
 
 impl Shape {
     fn all() -> impl Iterator<Item = Self> {
@@ -177,18 +165,18 @@ impl Config {
         let barriers_at = inbox_at + shape.inbox_bytes();
         let overread_end = tokens_at + (shape.math_wgs() * 64 - shape.rows) * BLOCK;
         let layout = Layout {
-            rows: shape.rows as u32,
-            tiles: tiles as u32,
+            rows: shape.rows,
+            tiles,
             split_shift: shape.split.ilog2(),
-            steps: steps as u32,
-            stages: stages as u32,
-            prefetch: overlap.prefetch as u32,
+            steps,
+            stages,
+            prefetch: overlap.prefetch,
             admit_early: overlap.admit_early.into(),
-            tokens_at: tokens_at as u32,
-            scales_at: scales_at as u32,
-            inbox_at: inbox_at as u32,
-            barriers_at: barriers_at as u32,
-            x_type: quantizes.map_or(0, |dtype| dtype as u32),
+            tokens_at,
+            scales_at,
+            inbox_at,
+            barriers_at,
+            x_type: quantizes.unwrap_or(Dtype::Bf16),
         };
         let geometry = Geometry {
             grid: [tiles.div_ceil(tiles_each) * shape.split, token_tiles],
@@ -202,12 +190,12 @@ impl Config {
     fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
         let (Self { shape, overlap }, (layout, geometry)) =
             (self, self.layout(chip, (problem.m, problem.n, problem.k_blocks()), None));
-        let ctas = layout.tiles as usize * geometry.grid[1] * shape.split;
+        let ctas = layout.tiles * geometry.grid[1] * shape.split;
         let (waves, tokens) = (ctas.div_ceil(chip.resident(shape.split)) as f64, shape.tokens as f64);
         let load_clocks = 3.21 * (shape.rows + shape.tokens.min(problem.m)) as f64;
         let math_clocks = (126.0 + 4.1 * tokens) * shape.math_wgs() as f64;
         let tile_clocks =
-            f64::from(layout.steps) * (shape.blocks as f64 * load_clocks.max(math_clocks) + 21.5) + 9.74 * tokens;
+            layout.steps as f64 * (shape.blocks as f64 * load_clocks.max(math_clocks) + 21.5) + 9.74 * tokens;
         let busy = waves * (tile_clocks / CLOCKS_PER_US + (0.21 + 0.008 * tokens) * f64::from(layout.split_shift));
         let memory = (problem.n * (problem.padded_k() + 2 * problem.m)) as f64 / chip.bytes_per_us;
 
@@ -252,15 +240,14 @@ impl Loaded {
 }
 
 impl Engine for Loaded {
-    unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
+    fn launch(&self, stream: Stream, operands: &Operands<'_>, _scratch: Pointer<'_>) -> Result<()> {
         let (shape, (layout, geometry)) =
             (self.config.shape, self.config.layout(self.context.chip, operands.sizes(), self.quantizes));
         let w_map = operands.weight_map(self.context, self.layout, [shape.rows, shape.blocks], false)?;
         let maps = match self.quantizes {
             Some(_) => [w_map; 2],
-            None => [w_map, operands.token_map(self.context, shape.tokens.min(operands.m as usize), false)?],
+            None => [w_map, operands.token_map(self.context, shape.tokens.min(operands.m), false)?],
         };
-        // SAFETY: the caller vouches for the operands, and `layout` sized the shared memory.
-        unsafe { self.kernel.launch(stream, &geometry, &maps, &Args(*operands, layout)) }
+        self.kernel.launch(stream, &geometry, &maps, &Args { operands: *operands, layout })
     }
 }

@@ -1,5 +1,4 @@
 //! Sizes and launches `tile.cu`, the persistent GEMM for many tokens.
-#![allow(unsafe_code)]
 
 use std::fmt;
 
@@ -7,30 +6,11 @@ use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, 
 
 use super::cost::{blocked_share, cheapest, narrow_share, overlapped};
 use super::operands::{Engine, Operands};
-use super::tile_shapes;
-use super::walk::{Bands, Evict, WAVE_COLUMNS, Walk};
+use super::tile_shapes::{SHAPES, Shape};
+use super::walk::{Bands, Evict, Path, WAVE_COLUMNS, Walk};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
-use crate::runtime::{Context, Element, Function, Geometry, Source, TensorMap, TensorView};
-
-/// What is compiled in.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Shape {
-    /// Warpgroups, of 64 tokens each.
-    pub math_wgs: usize,
-    /// Columns per MMA, and MMAs side by side.
-    pub mma_n: usize,
-    pub passes: usize,
-    /// CTAs along M, which share weights, and along N, which share tokens.
-    pub cluster: [usize; 2],
-    pub stages: usize,
-    /// K blocks per turn of the loop.
-    pub k_unroll: usize,
-    /// Whether a second scratch accumulator lets an MMA run while the last one is promoted.
-    pub overlap: bool,
-    pub out_buffers: usize,
-    /// CTAs of a cluster that share the K of one tile.
-    pub split: usize,
-}
+use crate::runtime::args::kernel_struct;
+use crate::runtime::{Context, Function, Geometry, Pointer, Source, TensorMap, TensorView, Unit};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Config {
@@ -50,16 +30,11 @@ impl fmt::Display for Config {
     }
 }
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Args {
-    operands: Operands,
-    bands: Bands,
-    steps: u32,
-    path: u8,
-    stream_weights: bool,
-    stream_out: bool,
-    copy_scales: bool,
+kernel_struct! {
+    struct Args<'a> {
+        operands: Operands<'a>, bands: Bands, steps: usize,
+        path: Path, stream_weights: bool, stream_out: bool, copy_scales: bool,
+    }
 }
 
 /// What a call's form, rather than the kernel's name, compiles in.
@@ -158,7 +133,7 @@ impl Shape {
         // A split passes its sums between SMs, and starts new CTAs for each wave.
         let adding = if self.split > 1 { waves * (0.68e-4 * area * (split - 1.0) / split + 1.36) - 1.1 } else { 0.0 };
         let busy = 1.43 * waves * tile_clocks / CLOCKS_PER_US + adding;
-        // The clock falls as the card fills, so work costs time even on an SM that others wait for.
+        // A GPU lowers its clock as its power rises, so all work costs some time, even on SMs that finish early.
         let block_heat = 2.0 * mmas * width * (0.7 + 0.3 * filled) + 0.1 * loaded_rows;
         let heat = 0.58 * ctas as f64 * steps * block_heat / (chip.sms as f64 * CLOCKS_PER_US);
         let bytes = ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64;
@@ -172,20 +147,10 @@ impl Shape {
 }
 
 impl Config {
-    fn with_shapes(shapes: &[Shape]) -> impl Iterator<Item = Self> {
-        shapes.iter().flat_map(|&shape| Walk::banded().map(move |walk| Self { shape, walk }))
-    }
-
-    /// Those whose `kernelId`s come before the other libtypes' and the MoE's.
-    pub fn first() -> impl Iterator<Item = Self> {
-        Self::with_shapes(tile_shapes::FIRST)
-    }
-
-    /// The rest. A `kernelId` is a position, so new ones go at the end of this chain.
-    pub fn later() -> impl Iterator<Item = Self> {
-        let whole = tile_shapes::FIRST.iter().chain(tile_shapes::LATER).filter(|shape| shape.split == 1);
-        let snakes = whole.flat_map(|&shape| Walk::snakes().map(move |walk| Self { shape, walk }));
-        Self::with_shapes(tile_shapes::LATER).chain(snakes)
+    /// Every shape with every walk that it can take. CTAs that split K cannot snake.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let walks = |shape: Shape| Walk::banded().chain(Walk::snakes().filter(move |_| shape.split == 1));
+        SHAPES.iter().flat_map(move |&shape| walks(shape).map(move |walk| Self { shape, walk }))
     }
 }
 
@@ -193,7 +158,7 @@ pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
     // Splits are ranked apart, so that they cannot crowd out the shapes that they often tie with.
     let best = |splits: bool, count| {
         let fitting =
-            tile_shapes::all().filter(|shape| (shape.split > 1) == splits && shape.refusal(problem).is_none());
+            SHAPES.iter().copied().filter(|shape| (shape.split > 1) == splits && shape.refusal(problem).is_none());
         cheapest(fitting.map(|shape| (shape, shape.cost(chip, problem))), count)
     };
     let shapes = cheapest(best(false, 13).into_iter().chain(best(true, 3)), 16);
@@ -235,10 +200,10 @@ fn edged(rows: usize, slice: usize, map: impl Fn(usize) -> Result<TensorMap>) ->
 }
 
 impl Engine for Loaded {
-    unsafe fn launch(&self, stream: Stream, operands: &Operands, _scratch: u64) -> Result<()> {
+    fn launch(&self, stream: Stream, operands: &Operands<'_>, _scratch: Pointer<'_>) -> Result<()> {
         let (context, Config { shape, walk }, (m, n, k_blocks)) = (self.context, self.config, operands.sizes());
-        let (token_stride, block_stride) = (operands.token_stride as usize, operands.block_stride as usize);
-        let scales_aligned = operands.x_scale.is_multiple_of(16);
+        let (token_stride, block_stride) = (operands.token_stride, operands.block_stride);
+        let scales_aligned = operands.x_scale.is_aligned(16);
         if self.row_scales && !scales_aligned {
             return Err(Error::operand("x_scale", "must be aligned to 16 bytes; pass a contiguous copy"));
         }
@@ -262,9 +227,9 @@ impl Engine for Loaded {
         })?;
         // The kernel prefetches every map, so the tokens' stands in for any that it does not use.
         let scale_map = if self.row_scales {
-            map(operands.x_scale, Element::Word, [k_blocks, m], 4 * token_stride, [4, shape.tile_m()], 0)?
+            map(operands.x_scale, Unit::Word, [k_blocks, m], 4 * token_stride, [4, shape.tile_m()], 0)?
         } else if in_columns {
-            map(operands.x_scale, Element::Word, [m, k_blocks], 4 * block_stride, [shape.tile_m(), 1], 0)?
+            map(operands.x_scale, Unit::Word, [m, k_blocks], 4 * block_stride, [shape.tile_m(), 1], 0)?
         } else {
             x_map
         };
@@ -273,7 +238,7 @@ impl Engine for Loaded {
             .find(|choice| shape.mma_n.is_multiple_of(choice.0))
             .unwrap_or((shape.mma_n, 0));
         let out_map = if n.is_multiple_of(8) {
-            map(operands.out, Element::Half, [n, m], 2 * n, [box_columns, 16], swizzle)?
+            map(operands.out, Unit::Half, [n, m], 2 * n, [box_columns, 16], swizzle)?
         } else {
             x_map
         };
@@ -290,13 +255,12 @@ impl Engine for Loaded {
         let args = Args {
             operands: *operands,
             bands: walk.bands([tall, wide], geometry.grid[0] / cluster, token_bytes),
-            steps: shape.steps(k_blocks) as u32,
-            path: walk.path_code(),
+            steps: shape.steps(k_blocks),
+            path: walk.path(),
             stream_weights: walk.evict == Evict::Weights,
             stream_out: walk.evict == Evict::Out,
             copy_scales: !self.row_scales && !in_columns,
         };
-        // SAFETY: the caller vouches for the operands, and the kernel asserts the sizes of `Args` and shared memory.
-        unsafe { self.kernel.launch(stream, &geometry, &[x_map, x_edge, w_map, w_edge, scale_map, out_map], &args) }
+        self.kernel.launch(stream, &geometry, &[x_map, x_edge, w_map, w_edge, scale_map, out_map], &args)
     }
 }

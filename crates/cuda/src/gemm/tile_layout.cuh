@@ -9,8 +9,6 @@ struct Divisor {
   INLINE u32 quotient(u32 dividend) const { return __umul64hi(dividend + 1, reciprocal); }
 };
 
-enum Path : u8 { TALL, WIDE, SNAKE };
-
 // Clusters walk bands of their tiles. A band is `size` tiles of the `across` in one direction, and all of the other.
 struct Bands {
   Divisor by_band, by_size, by_last;  // a band's tiles; `size`; and what is left of it for the last band
@@ -25,7 +23,6 @@ struct Args : Operands {
   bool stream_out;      // store out with L2 evict_first
   bool copy_scales;     // x_scale has strides that TMA cannot follow
 };
-static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
 constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 constexpr int TILE_M = 64 * MATH_WGS, TILE_N = MMA_N * PASSES, ACC = MMA_N / 2;

@@ -1,8 +1,26 @@
-//! The shapes in which `tile.cu` is offered. A `kernelId` is a position, so new ones need a list of their own, at the
-//! end of `tile::Config::later`.
+//! The shapes in which `tile.cu` is offered.
 
-use super::tile::Shape;
+/// What is compiled in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    /// Warpgroups, of 64 tokens each.
+    pub math_wgs: usize,
+    /// Columns per MMA, and MMAs side by side.
+    pub mma_n: usize,
+    pub passes: usize,
+    /// CTAs along M, which share weights, and along N, which share tokens.
+    pub cluster: [usize; 2],
+    pub stages: usize,
+    /// K blocks per turn of the loop.
+    pub k_unroll: usize,
+    /// Whether a second scratch accumulator lets an MMA run while the last one is promoted.
+    pub overlap: bool,
+    pub out_buffers: usize,
+    /// CTAs of a cluster that share the K of one tile.
+    pub split: usize,
+}
 
+/// `tile` is the tokens, the columns per MMA, and the MMAs side by side.
 const fn shape(
     tile: [usize; 3],
     cluster: [usize; 2],
@@ -28,8 +46,8 @@ const fn split(tile: [usize; 3], split: usize, stages: usize, k_unroll: usize, o
     Shape { split, ..shape(tile, [1, 1], stages, k_unroll, overlap, tile[2]) }
 }
 
-/// The shapes whose `kernelId`s come before those of the other libtypes and of the MoE.
-pub const FIRST: &[Shape] = &[
+/// Where the cost model ties, the earlier shape is preferred.
+pub const SHAPES: &[Shape] = &[
     shape([64, 16, 1], [1, 1], 16, 4, true, 1),
     shape([64, 32, 1], [1, 1], 16, 4, true, 1),
     shape([64, 48, 1], [1, 1], 12, 4, true, 1),
@@ -77,9 +95,6 @@ pub const FIRST: &[Shape] = &[
     shape([192, 64, 1], [1, 2], 6, 4, true, 1),
     shape([192, 112, 1], [1, 2], 4, 4, false, 1),
     shape([192, 128, 1], [1, 2], 4, 4, false, 1),
-];
-
-pub const LATER: &[Shape] = &[
     shape([64, 96, 1], [1, 1], 10, 8, true, 1),
     shape([128, 80, 1], [1, 1], 7, 8, true, 1),
     shape([128, 96, 1], [1, 1], 7, 8, true, 1),
@@ -111,7 +126,3 @@ pub const LATER: &[Shape] = &[
     split([192, 112, 1], 2, 4, 4, false),
     shape([128, 160, 1], [1, 1], 5, 5, false, 1),
 ];
-
-pub fn all() -> impl Iterator<Item = Shape> {
-    FIRST.iter().chain(LATER).copied()
-}

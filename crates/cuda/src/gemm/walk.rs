@@ -4,13 +4,15 @@ use std::fmt;
 
 use tilehone_core::GemmProblem;
 
+use crate::runtime::args::{kernel_enum, kernel_struct};
+
 /// Tokens up to this size stay in L2 while all the weights pass. Both halves of L2 hold what every SM reads.
 const LASTING_BYTES: usize = 17_500_000;
 /// The cluster tiles along N in one wave of a snake, unless K is short.
 pub const WAVE_COLUMNS: usize = 6;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Path {
+enum Banding {
     /// Bands of this many cluster tiles along M.
     Tall(u8),
     /// Along N.
@@ -29,27 +31,28 @@ pub enum Evict {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Walk {
-    path: Path,
+    banding: Banding,
     pub evict: Evict,
 }
 
-/// The twin of `Bands` in `tile_layout.cuh`.
-#[derive(Debug, Clone, Copy)]
-#[repr(C)]
-pub struct Bands {
-    reciprocals: [u64; 3],
-    tiles: u32,
-    across: u32,
-    along: u32,
-    size: u32,
+kernel_enum! {
+    /// What a kernel needs to know of a `Banding` besides its bands.
+    pub enum Path: u8 { Tall, Wide, Snake }
+}
+
+kernel_struct! {
+    /// The twin of `Bands` in `tile_layout.cuh`.
+    pub struct Bands in bands {
+        by_band: u64, by_size: u64, by_last: u64, tiles: usize, across: usize, along: usize, size: usize,
+    }
 }
 
 impl fmt::Display for Walk {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.path {
-            Path::Tall(tiles) => write!(f, "tall{tiles}"),
-            Path::Wide(tiles) => write!(f, "wide{tiles}"),
-            Path::Snake => f.write_str("snake"),
+        match self.banding {
+            Banding::Tall(tiles) => write!(f, "tall{tiles}"),
+            Banding::Wide(tiles) => write!(f, "wide{tiles}"),
+            Banding::Snake => f.write_str("snake"),
         }?;
         f.write_str(match self.evict {
             Evict::Neither => "",
@@ -61,55 +64,50 @@ impl fmt::Display for Walk {
 
 impl Walk {
     pub fn banded() -> impl Iterator<Item = Self> {
-        let evicting = |path| [Evict::Neither, Evict::Weights, Evict::Out].map(|evict| Self { path, evict });
-        [Path::Tall(8), Path::Tall(16), Path::Wide(8)].into_iter().flat_map(evicting)
+        let evicting = |banding| [Evict::Neither, Evict::Weights, Evict::Out].map(|evict| Self { banding, evict });
+        [Banding::Tall(8), Banding::Tall(16), Banding::Wide(8)].into_iter().flat_map(evicting)
     }
 
     pub fn snakes() -> impl Iterator<Item = Self> {
-        [Evict::Neither, Evict::Out].into_iter().map(|evict| Self { path: Path::Snake, evict })
+        [Evict::Neither, Evict::Out].into_iter().map(|evict| Self { banding: Banding::Snake, evict })
     }
 
     /// The walks worth timing, the likeliest first. CTAs that split K cannot snake.
     pub fn likely(problem: &GemmProblem, splits: bool) -> Vec<Self> {
-        let (GemmProblem { m, n, k, .. }, tall) = (*problem, Path::Tall(8));
+        let (GemmProblem { m, n, k, .. }, tall) = (*problem, Banding::Tall(8));
         let walks: &[_] = if m > 1024 && !splits {
-            &[(Path::Snake, Evict::Out), (Path::Snake, Evict::Neither), (Path::Wide(8), Evict::Out)]
+            &[(Banding::Snake, Evict::Out), (Banding::Snake, Evict::Neither), (Banding::Wide(8), Evict::Out)]
         } else if m < 2 * k / 3 && (m <= 128 || n < 32768) {
             &[(tall, Evict::Weights), (tall, Evict::Out)]
         } else {
             &[(tall, Evict::Out), (tall, Evict::Weights)]
         };
-        walks.iter().map(|&(path, evict)| Self { path, evict }).collect()
+        walks.iter().map(|&(banding, evict)| Self { banding, evict }).collect()
     }
 
-    /// The path as a `Path` of `tile_layout.cuh`.
-    pub const fn path_code(self) -> u8 {
-        match self.path {
-            Path::Tall(_) => 0,
-            Path::Wide(_) => 1,
-            Path::Snake => 2,
+    pub const fn path(self) -> Path {
+        match self.banding {
+            Banding::Tall(_) => Path::Tall,
+            Banding::Wide(_) => Path::Wide,
+            Banding::Snake => Path::Snake,
         }
     }
 
     /// The bands of `tall` x `wide` cluster tiles, when `clusters` run at once and each reads `token_bytes` of tokens.
     pub fn bands(self, [tall, wide]: [usize; 2], clusters: usize, token_bytes: usize) -> Bands {
-        let (across, along, size) = match self.path {
-            Path::Tall(size) => (tall, wide, size.into()),
-            Path::Wide(size) => (wide, tall, size.into()),
-            Path::Snake if tall * token_bytes <= LASTING_BYTES => (tall, wide, tall),
-            Path::Snake => {
+        let (across, along, size) = match self.banding {
+            Banding::Tall(size) => (tall, wide, size.into()),
+            Banding::Wide(size) => (wide, tall, size.into()),
+            Banding::Snake if tall * token_bytes <= LASTING_BYTES => (tall, wide, tall),
+            Banding::Snake => {
                 // A wave that is whole columns of its band reads each of their weights once.
                 let least = clusters.div_ceil(WAVE_COLUMNS);
                 (tall, wide, (LASTING_BYTES / 2 / token_bytes / least).clamp(1, 3) * least)
             }
         };
-        Bands {
-            reciprocals: [size * along, size, (across % size).max(1)].map(|divisor| u64::MAX / divisor as u64),
-            tiles: (across * along) as u32,
-            across: across as u32,
-            along: along as u32,
-            size: size as u32,
-        }
+        let divisors = [size * along, size, (across % size).max(1)];
+        let [by_band, by_size, by_last] = divisors.map(|divisor| u64::MAX / divisor as u64);
+        Bands { by_band, by_size, by_last, tiles: across * along, across, along, size }
     }
 }
 
@@ -127,15 +125,15 @@ mod tests {
         fn the_reciprocals_divide_every_tile_exactly(
             walk in select(Walk::banded().chain(Walk::snakes()).collect::<Vec<_>>()),
             tall in 1..=4096usize, wide in 1..=8192usize, clusters in 1..=132usize, token_bits in 13..=24u32,
-            anywhere: u32,
+            anywhere: usize,
         ) {
-            let Bands { reciprocals, tiles, across, along, size } = walk.bands([tall, wide], clusters, 1usize << token_bits);
-            prop_assert_eq!([tiles, across * along], [(tall * wide) as u32; 2]);
-            for (reciprocal, divisor) in reciprocals.into_iter().zip([size * along, size, (across % size).max(1)]) {
+            let Bands { by_band, by_size, by_last, tiles, across, along, size } = walk.bands([tall, wide], clusters, 1usize << token_bits);
+            prop_assert_eq!([tiles, across * along], [tall * wide; 2]);
+            for (reciprocal, divisor) in [by_band, by_size, by_last].into_iter().zip([size * along, size, (across % size).max(1)]) {
                 let multiple = anywhere % tiles / divisor * divisor;
                 for tile in [0, multiple.saturating_sub(1), multiple, anywhere % tiles, tiles - 1] {
                     // As `Divisor::quotient` in `tile_layout.cuh`.
-                    prop_assert_eq!((u128::from(tile + 1) * u128::from(reciprocal)) >> 64, u128::from(tile / divisor));
+                    prop_assert_eq!(((tile + 1) as u128 * u128::from(reciprocal)) >> 64, (tile / divisor) as u128);
                 }
             }
         }

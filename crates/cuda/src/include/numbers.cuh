@@ -3,8 +3,6 @@
 #pragma once
 #include "prelude.cuh"
 
-enum Dtype { BF16, F16, F32 };
-
 INLINE u32 pack_pair(int type, float low, float high) {
   u32 pair;
   if (type == BF16) asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));

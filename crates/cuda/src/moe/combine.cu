@@ -10,15 +10,14 @@
 struct Args {
   const u8* results;
   const int* row_of_slot;
-  const float* weights;  // null if the first GEMM applied them
+  const float* weights;  // null if one of the GEMMs applied them
   uint4* out;
   u32 token_count;
   u32 plane_rows;
   u32 out_chunks;  // of 16 bytes, per row
   u32 out_pitch;   // in chunks; a launch may write only a slice of the columns
-  u32 planes_each, padding;
+  u32 planes_each;
 };
-static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
 constexpr u32 NO_ROW = ~0u;
 constexpr int HELD = (TOPK + 31) / 32, IN_FLIGHT = 12;

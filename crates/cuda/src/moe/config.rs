@@ -3,14 +3,15 @@
 use std::sync::LazyLock;
 
 use tilehone_core::{
-    Activation, ActivationFormat, Entry, Error, Kernel, Libtype, MoeProblem, Result, Role, WeightFormat,
+    Activation, ActivationFormat, Dtype, Entry, Error, Kernel, Libtype, MoeProblem, MoeSpec, Result, Role,
 };
 
-use super::plan::{CombineArgs, GemmArgs, LevelArgs, PrepareArgs};
-use super::scheme::Panels;
-use super::{Scheme, pack};
-use crate::catalog::Registry;
+use super::args::{CombineArgs, GemmArgs, PrepareArgs, RescaleArgs};
+use super::pack;
+use super::scheme::Scheme;
 use crate::chip::{Chip, SHARED_LIMIT};
+use crate::formats::Panels;
+use crate::registry::Registry;
 use crate::runtime::{Geometry, Source};
 
 /// Shared memory left to the small kernels that wait on the same SM, where registers let them.
@@ -39,12 +40,12 @@ pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
 pub enum Form {
     /// `mma.cu`.
     Mma,
-    /// `swapped.cu`.
+    /// `swapped.cu`, which swaps A and B so that weights take the 64-row side of `wgmma`.
     Swapped,
-    /// `swapped.cu`, behind `level.cu`.
-    Levelled,
-    /// `upright.cu`.
-    Upright,
+    /// `swapped.cu`, on tokens that `rescale.cu` has brought to one scale per row.
+    RowScaled,
+    /// `unswapped.cu`, in which tokens take that side.
+    Unswapped,
 }
 
 impl Config {
@@ -60,34 +61,45 @@ impl Config {
         }
     }
 
+    pub fn scheme(&self, problem: &MoeProblem, panels: Panels) -> Scheme {
+        Scheme::new(problem, panels, self.libtype, self.tokens)
+    }
+
     pub fn form(&self, scheme: Scheme) -> Form {
         match self.tokens {
             _ if self.libtype == Libtype::Mma => Form::Mma,
-            128 if !scheme.decodes() => Form::Upright,
-            33.. if scheme.decodes() && !scheme.wide() => Form::Levelled,
+            128 if !scheme.decodes() => Form::Unswapped,
+            33.. if scheme.decodes() && !scheme.wide() => Form::RowScaled,
             _ => Form::Swapped,
         }
     }
 
     /// The steps in which a tile's cost rises with its rows.
     pub fn granule(&self, scheme: Scheme) -> usize {
-        if self.form(scheme) == Form::Upright { 64 } else { 16 }
+        if self.form(scheme) == Form::Unswapped { 64 } else { 16 }
     }
 
     fn staging_bytes(&self, scheme: Scheme) -> usize {
-        if self.stage == 2 && self.form(scheme) == Form::Upright { self.tokens * 2 * Panels::ROWS } else { 0 }
+        if self.stage == 2 && self.form(scheme) == Form::Unswapped { self.tokens * 2 * Panels::ROWS } else { 0 }
     }
 
+    /// The sum of the regions of `ring.cuh` and `finish.cuh`, which the kernel asserts.
     fn shared_bytes(&self, scheme: Scheme, stages: usize) -> usize {
-        let finish = if self.stage == 1 { 2 * self.tokens.min(32) * 272 + 16 } else { 0 };
-        let scales = self.tokens.div_ceil(16) * 64;
+        const EXCHANGE_PITCH: usize = 272;
+        const ITEM_BYTES: usize = 48;
+        const BARRIER_BYTES: usize = 8;
+        // The first GEMM passes up to 32 tokens between its warps through two buffers, which a counter follows.
+        let finish = if self.stage == 1 { 2 * self.tokens.min(32) * EXCHANGE_PITCH + 16 } else { 0 };
+        let token_scales = 4 * self.tokens.next_multiple_of(16);
         let (stage_scales, row_scales) = match self.form(scheme) {
             Form::Mma => return finish,
-            Form::Levelled => (0, scales),
-            Form::Swapped | Form::Upright => (scales + 16, 0),
+            Form::RowScaled => (0, token_scales),
+            // Room for the four f32 scales of a panel follows those of the tokens.
+            Form::Swapped | Form::Unswapped => (token_scales + 16, 0),
         };
-        let stage = scheme.panels.bytes() + self.tokens * scheme.block_bytes() + stage_scales + 24;
-        let slot = 48 + row_scales + 20 + if scheme.panels.format == WeightFormat::Fp8 { 0 } else { 1024 };
+        let stage = scheme.panels.bytes() + self.tokens * scheme.block_bytes() + stage_scales + 3 * BARRIER_BYTES;
+        let [_, row_factors] = scheme.panels.factor_bytes();
+        let slot = ITEM_BYTES + row_factors + row_scales + 2 * BARRIER_BYTES + size_of::<u32>();
         stages * stage + (stages + 2) * slot + finish + self.staging_bytes(scheme)
     }
 
@@ -97,10 +109,10 @@ impl Config {
         (1..=MOST_STAGES).take_while(|&stages| self.shared_bytes(scheme, stages) <= limit).count()
     }
 
-    /// CTAs per cluster. Two upright tiles of an expert share their weights; decoded ones gain nothing by it.
+    /// CTAs per cluster. Two unswapped tiles of an expert share their weights; decoded ones gain nothing by it.
     pub fn ranks(&self, problem: &MoeProblem, scheme: Scheme) -> usize {
         let [row_tiles, _] = Panels::counts(problem.model_dim, problem.inter_dim)[self.stage - 1];
-        if self.form(scheme) == Form::Upright && row_tiles.is_multiple_of(2) { 2 } else { 1 }
+        if self.form(scheme) == Form::Unswapped && row_tiles.is_multiple_of(2) { 2 } else { 1 }
     }
 
     pub fn geometry(&self, chip: Chip, problem: &MoeProblem, scheme: Scheme) -> Geometry {
@@ -109,17 +121,17 @@ impl Config {
         Geometry { shared_bytes, cluster, ..Geometry::new(chip.resident(cluster), threads) }
     }
 
-    fn source(&self, problem: &MoeProblem, folded: bool) -> Source {
+    fn source(&self, problem: &MoeProblem, panels: Panels) -> Source {
         // The second GEMM reads what the first quantised, and need not know to which format.
         let mut problem = *problem;
         if self.stage == 2 && problem.activations == ActivationFormat::Mxfp4 {
             problem.activations = ActivationFormat::Mxfp8;
         }
-        let scheme = Scheme::new(&problem, folded, self);
+        let scheme = self.scheme(&problem, panels);
         let source = match self.form(scheme) {
             Form::Mma => Source::new::<GemmArgs>("moe_mma", include_str!("mma.cu")),
-            Form::Swapped | Form::Levelled => Source::new::<GemmArgs>("moe_swapped", include_str!("swapped.cu")),
-            Form::Upright => Source::new::<GemmArgs>("moe_upright", include_str!("upright.cu")),
+            Form::Swapped | Form::RowScaled => Source::new::<GemmArgs>("moe_swapped", include_str!("swapped.cu")),
+            Form::Unswapped => Source::new::<GemmArgs>("moe_unswapped", include_str!("unswapped.cu")),
         };
         scheme
             .define_tokens(scheme.panels.define(source))
@@ -128,54 +140,88 @@ impl Config {
             .define("RANKS", self.ranks(&problem, scheme))
             .define("STAGES", self.stages(scheme))
             .define("STAGING_BYTES", self.staging_bytes(scheme))
-            .define("ROW_SCALES", self.form(scheme) == Form::Levelled)
+            .define("ROW_SCALES", self.form(scheme) == Form::RowScaled)
             .define("GELU", self.stage == 1 && problem.activation == Activation::Gelu)
-            .define("DOWEIGHT", self.stage == 1 && problem.doweight_stage1)
+            .define("DOWEIGHT", weighing_stage(&problem) == Some(self.stage))
             .define("SHARED_BYTES", self.shared_bytes(scheme, self.stages(scheme)))
     }
 }
 
+/// The GEMM that applies the routing weights, unless the final sum does. A slot's result is stored in the operator's
+/// type, and in fp16 it could overflow though its weighted value does not.
+pub fn weighing_stage(problem: &MoeProblem) -> Option<usize> {
+    if problem.doweight_stage1 { Some(1) } else { (problem.dtype == Dtype::F16).then_some(2) }
+}
+
 /// A table row's two kernels, of one libtype and one `block_m`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Pair(pub [Config; 2]);
+pub struct Pair {
+    pub gate_up: Config,
+    pub down: Config,
+}
+
+/// The kernels of one call.
+pub struct Sources {
+    pub prepare: Source,
+    pub gate_up: Source,
+    pub down: Source,
+    pub combine: Source,
+    /// It runs before each GEMM, in the form that needs it.
+    pub rescale: Option<Source>,
+}
+
+impl Sources {
+    pub fn iter(&self) -> impl Iterator<Item = &Source> {
+        [&self.prepare, &self.gate_up, &self.down, &self.combine].into_iter().chain(&self.rescale)
+    }
+}
 
 impl Pair {
+    pub fn all() -> impl Iterator<Item = Self> {
+        let firsts = REGISTRY.configs.iter().filter(|config| config.stage == 1);
+        firsts.map(|&gate_up| Self { gate_up, down: Config { stage: 2, ..gate_up } })
+    }
+
     pub fn of(kernel: &Kernel) -> Result<Self> {
-        let first = REGISTRY.parse(&kernel.name, "MoE")?;
-        let second = kernel.name2.as_deref().map(|name| REGISTRY.parse(name, "MoE")).transpose()?;
-        let partners = |second: &Config| {
-            let in_libtype = first.libtype == kernel.libtype && second.libtype == kernel.libtype;
-            in_libtype && (first.stage, second.stage) == (1, 2) && first.tokens == second.tokens
-        };
-        second.filter(partners).map(|second| Self([first, second])).ok_or_else(|| {
+        let gate_up = REGISTRY.parse(&kernel.name, "MoE")?;
+        let down = kernel.name2.as_deref().map(|name| REGISTRY.parse(name, "MoE")).transpose()?;
+        let is_named =
+            |pair: &Self| (pair.gate_up, Some(pair.down), gate_up.libtype) == (gate_up, down, kernel.libtype);
+        Self::all().find(is_named).ok_or_else(|| {
             Error::Unsupported(format!("`{kernel}` is not a first and a second stage of one libtype and one block_m"))
         })
     }
 
     pub fn kernel(&self) -> Kernel {
-        let [first, second] = self.0.map(|config| config.entry());
-        Kernel { libtype: first.libtype, name: first.name, name2: Some(second.name) }
+        Kernel { libtype: self.gate_up.libtype, name: self.gate_up.entry().name, name2: Some(self.down.entry().name) }
     }
 
-    /// A call's kernels: prepare, the two GEMMs, combine and, if the form needs it, level.
-    pub fn sources(&self, problem: &MoeProblem, folded: bool) -> Vec<Source> {
-        let scheme = Scheme::new(problem, folded, &self.0[0]);
-        let prepare = scheme.define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu")));
-        let combine = Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
-            .define("DTYPE", problem.dtype as usize)
-            .define("TOPK", problem.topk)
-            // Unused by the code: it makes a second instance, whose split of L1 the plan sets apart.
-            .define("SMALL_TILES", self.0[0].tokens <= 32);
-        let mut sources = vec![prepare, self.0[0].source(problem, folded), self.0[1].source(problem, folded), combine];
-        if self.0[0].form(scheme) == Form::Levelled {
-            sources.push(Source::new::<LevelArgs>("moe_level", include_str!("level.cu")));
+    pub fn sources(&self, problem: &MoeProblem, panels: Panels, round_gate_up: bool) -> Sources {
+        let scheme = self.gate_up.scheme(problem, panels);
+        let rescale = || Source::new::<RescaleArgs>("moe_rescale", include_str!("rescale.cu"));
+        Sources {
+            prepare: scheme.define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu"))),
+            gate_up: self.gate_up.source(problem, panels).define("ROUND_GATE_UP", round_gate_up),
+            down: self.down.source(problem, panels).define("ROUND_GATE_UP", false),
+            combine: Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
+                .define("DTYPE", problem.dtype as usize)
+                .define("TOPK", problem.topk)
+                // The kernel does not read this. It only makes a second instance, so that the plans of small tiles can
+                // give theirs another split of L1 and shared memory.
+                .define("SMALL_TILES", self.gate_up.tokens <= 32),
+            rescale: (self.gate_up.form(scheme) == Form::RowScaled).then(rescale),
         }
-        sources
     }
 
     /// The kernels of packing and of a call, for whichever form packing chooses.
     pub fn all_sources(&self, problem: &MoeProblem) -> Vec<Source> {
-        let of_form = |panels: Panels| self.sources(problem, panels.folded).into_iter().chain([pack::source(panels)]);
-        Panels::all(problem.weights).flat_map(of_form).collect()
+        let mut sources = Vec::new();
+        for panels in Panels::all(problem.weights) {
+            sources.extend(self.sources(problem, panels, false).iter().cloned().chain([pack::source(panels)]));
+            if MoeSpec::can_round_gate_up(problem) {
+                sources.push(self.sources(problem, panels, true).gate_up);
+            }
+        }
+        sources
     }
 }

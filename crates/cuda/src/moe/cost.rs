@@ -1,11 +1,12 @@
 //! The MoE's cost model, for uniform routing.
 
-use tilehone_core::{BLOCK, Candidate, MoeProblem, WeightFormat};
+use tilehone_core::{BLOCK, Candidate, MoeProblem};
 
-use super::scheme::Panels;
+use super::config::{Config, Form, Pair};
+use super::scheme::Scheme;
 use super::workspace::Workspace;
-use super::{Config, Form, Pair, REGISTRY, Scheme};
 use crate::chip::{CLOCKS_PER_US, Chip};
+use crate::formats::Panels;
 
 /// Clocks that one SM spends on a panel, for a tile of `rows` tokens. Decoding and promoting hardly hide behind the MMAs,
 /// whose accumulators take half of the registers' bandwidth.
@@ -13,8 +14,8 @@ fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
     let width = (rows + 6.0).max(config.tokens as f64 / 4.0).min(config.tokens as f64) * scheme.terms() as f64;
     match config.form(scheme) {
         Form::Mma => 4000.0 + 150.0 * rows,
-        Form::Upright => 1100.0 + 600.0 * ((rows - 56.0) / 16.0).clamp(0.0, 1.0),
-        Form::Levelled => 780.0 + 7.5 * width,
+        Form::Unswapped => 1100.0 + 600.0 * ((rows - 56.0) / 16.0).clamp(0.0, 1.0),
+        Form::RowScaled => 780.0 + 7.5 * width,
         Form::Swapped if scheme.wide() => 900.0 + 14.0 * width,
         Form::Swapped if scheme.decodes() => 680.0 + 11.0 * width,
         Form::Swapped => 500.0 + 12.0 * width,
@@ -22,7 +23,7 @@ fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
 }
 
 fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
-    let scheme = Scheme::new(problem, problem.weights != WeightFormat::Fp8, config);
+    let scheme = config.scheme(problem, Panels::fastest(problem.weights));
     let tokens = Workspace::new(chip, problem, scheme, config.tokens).chunk_tokens as f64;
     let shared = usize::from(problem.has_shared_expert());
     let (experts, slots) = ((problem.expert - shared) as f64, tokens * (problem.topk - shared) as f64);
@@ -40,7 +41,7 @@ fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
         [-1.3, -0.5, 0.0, 0.5, 1.3].map(|z: f64| expert_us((rows + z * rows.sqrt()).max(1.0))).iter().sum::<f64>()
             / 5.0;
     let row_bytes = problem.model_dim.next_multiple_of(Panels::ROWS) * (3 * problem.topk + 5);
-    let fixed = 10.0 + 0.08 * config.tokens as f64 + if config.form(scheme) == Form::Levelled { 5.0 } else { 0.0 };
+    let fixed = 10.0 + 0.08 * config.tokens as f64 + if config.form(scheme) == Form::RowScaled { 5.0 } else { 0.0 };
     let chunk =
         fixed + touched * routed + shared as f64 * expert_us(tokens) + tokens * row_bytes as f64 / chip.bytes_per_us;
     chunk * problem.token as f64 / tokens
@@ -49,19 +50,13 @@ fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
 pub fn candidates(chip: Chip, problem: &MoeProblem) -> Vec<Candidate> {
     /// Within a libtype, what is predicted to take this many times the best one's time is not worth compiling.
     const HOPELESS: f64 = 1.2;
-    let firsts = REGISTRY.configs.iter().filter(|config| config.stage == 1);
     // No expert has more rows than there are tokens, unless one repeats within a token.
-    let costs: Vec<_> = firsts
-        .filter(|config| config.tokens <= (2 * problem.token).max(16))
-        .map(|config| (config, cost(chip, problem, config)))
-        .collect();
-    let best = |libtype| {
-        costs.iter().filter(|cost| cost.0.libtype == libtype).map(|cost| cost.1).fold(f64::INFINITY, f64::min)
+    let pairs = Pair::all().filter(|pair| pair.gate_up.tokens <= (2 * problem.token).max(16));
+    let candidate = |pair: Pair| Candidate { kernel: pair.kernel(), predicted_us: cost(chip, problem, &pair.gate_up) };
+    let all: Vec<_> = pairs.map(candidate).collect();
+    let is_hopeful = |this: &&Candidate| {
+        let mut rivals = all.iter().filter(|other| other.kernel.libtype == this.kernel.libtype);
+        rivals.all(|rival| this.predicted_us <= HOPELESS * rival.predicted_us)
     };
-    let hopeful = costs.iter().filter(|(config, us)| *us <= HOPELESS * best(config.libtype));
-    let candidate = |&(&first, predicted_us): &(&Config, f64)| Candidate {
-        kernel: Pair([first, Config { stage: 2, ..first }]).kernel(),
-        predicted_us,
-    };
-    hopeful.map(candidate).collect()
+    all.iter().filter(is_hopeful).cloned().collect()
 }

@@ -4,18 +4,18 @@
 //
 // Any other instruction takes most of a clock from the MMAs, however they overlap, so these loops count them.
 #pragma once
-#include "seat.cuh"
+#include "consumer.cuh"
 
 // A lane's weights on their way to the MMAs, in units of STEPS.
 template <int WIDTH, int STEPS>
 struct Decoder {
   static constexpr int UNITS = (WIDE ? 8 : 4) / STEPS;  // per pass and block
-  const Seat& seat;
-  Codes codes{seat.share};
+  const Consumer& consumer;
+  Codes codes{consumer.share};
   u32 fragments[STEPS][4];
 
   INLINE void load(const Ring& at, int pass) {
-    codes.load(shared_address<u8>(seat.base + PANELS_AT + at.stage * PANEL_BYTES), pass);
+    codes.load(shared_address<u8>(consumer.base + PANELS_AT + at.stage * PANEL_BYTES), pass);
   }
   INLINE void decode(int unit) {
     UNROLLED_FOR (int i = 0; i < STEPS; i++) {
@@ -24,7 +24,7 @@ struct Decoder {
     }
   }
   INLINE void multiply(float* d, const Ring& at, int unit, bool adds) const {
-    const u32 tokens = seat.base / 16 + (TOKENS_AT + at.stage * TOKEN_BYTES) / 16;
+    const u32 tokens = consumer.base / 16 + (TOKENS_AT + at.stage * TOKEN_BYTES) / 16;
     if (!adds) pin<TERMS * WIDTH / 2>(d);
     wgmma_fence();
     UNROLLED_FOR (int i = 0; i < STEPS; i++) {
@@ -40,31 +40,31 @@ struct Decoder {
 
 // 16-bit MMAs accumulate in f32, and need no scales.
 template <int WIDTH>
-INLINE void multiply_wide(Totals& total, const Seat& seat, Ring& ring, u32 blocks) {
-  Decoder<WIDTH, 4> decoder{seat};
-  seat.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
+INLINE void multiply_wide(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks) {
+  Decoder<WIDTH, 4> decoder{consumer};
+  consumer.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
   ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
     const Ring next = after(ring, left > 1);
     pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
     UNROLLED_FOR (int unit = 0; unit < 4; unit++) {
       decoder.multiply(total[unit / 2], ring, unit % 2, true);
       if (unit == 1) decoder.load(ring, 1);
-      if (unit == 3) seat.acquire(next), decoder.load(next, 0);
+      if (unit == 3) consumer.acquire(next), decoder.load(next, 0);
       wgmma_wait(1);
       decoder.decode((unit + 1) % 2);
     }
     wgmma_wait(0);
     pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
-    seat.release(ring);
+    consumer.release(ring);
   }
 }
 
 // FP8 MMAs accumulate in fewer bits than f32, so each block is multiplied apart and then added, with its scales.
 template <int WIDTH>
-INLINE void multiply_scaled(Totals& total, const Seat& seat, Ring& ring, u32 blocks) {
+INLINE void multiply_scaled(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks) {
   constexpr bool ROOMY = TERMS * WIDTH <= 16;  // registers can hold both passes' next codes
-  Decoder<WIDTH, 4> decoder{seat};
-  seat.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
+  Decoder<WIDTH, 4> decoder{consumer};
+  consumer.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
   if (ROOMY) decoder.load(ring, 1);
   ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
     const Ring next = after(ring, left > 1);
@@ -72,17 +72,17 @@ INLINE void multiply_scaled(Totals& total, const Seat& seat, Ring& ring, u32 blo
     TokenScales<WIDTH> scales;
     if (!ROOMY) decoder.load(ring, 1);
     decoder.multiply(part[0], ring, 0, false);
-    if (ROOMY) scales.load(seat, seat.scales_of(ring));
+    if (ROOMY) scales.load(consumer, consumer.scales_of(ring));
     decoder.decode(0);
-    seat.acquire(next), decoder.load(next, 0);
+    consumer.acquire(next), decoder.load(next, 0);
     decoder.multiply(part[1], ring, 0, false);
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
       wgmma_wait(1 - pass);
       pin<TERMS * WIDTH / 2>(part[pass]);
-      if (pass == 0 && !ROOMY) scales.load(seat, seat.scales_of(ring));
+      if (pass == 0 && !ROOMY) scales.load(consumer, consumer.scales_of(ring));
       if (pass == 0) decoder.decode(0);
       if (pass == 0 && ROOMY) decoder.load(next, 1);
-      if (pass == 1) seat.release(ring);
+      if (pass == 1) consumer.release(ring);
       UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++)
         total[pass][i] = fmaf(scales[i], both_terms<WIDTH>(part[pass], i), total[pass][i]);
       pin<WIDTH / 2>(total[pass]);
@@ -92,11 +92,11 @@ INLINE void multiply_scaled(Totals& total, const Seat& seat, Ring& ring, u32 blo
 
 // With one scale per token, two blocks go into each sum. An odd one goes first, alone.
 template <int WIDTH>
-INLINE void multiply_levelled(Totals& total, const Seat& seat, Ring& ring, u32 blocks, u32 slot) {
-  Decoder<WIDTH, (WIDTH <= 112 ? 4 : 2)> decoder{seat};  // as registers allow
+INLINE void multiply_row_scaled(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks, u32 slot) {
+  Decoder<WIDTH, (WIDTH <= 112 ? 4 : 2)> decoder{consumer};  // as registers allow
   constexpr int UNITS = decoder.UNITS;
   if (blocks % 2) {
-    seat.acquire(ring);
+    consumer.acquire(ring);
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
       float part[WIDTH / 2];
       decoder.load(ring, pass);
@@ -106,9 +106,9 @@ INLINE void multiply_levelled(Totals& total, const Seat& seat, Ring& ring, u32 b
       pin<WIDTH / 2>(part);
       UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) total[pass][i] += part[i];
     }
-    seat.release(ring), ring.next(STAGES);
+    consumer.release(ring), ring.next(STAGES);
   }
-  if (blocks > 1) seat.acquire(ring);
+  if (blocks > 1) consumer.acquire(ring);
   decoder.load(ring, 0), decoder.decode(0);
   ROLLED_FOR (u32 left = blocks / 2; left > 0; left--) {
     const Ring first = ring, second = after(first), next = after(second, left > 1);
@@ -117,7 +117,7 @@ INLINE void multiply_levelled(Totals& total, const Seat& seat, Ring& ring, u32 b
     // The turn's codes in order: pass 0 of both blocks, pass 1 of both, and pass 0 of the next.
     auto load = [&](int index) {
       const Ring& at = index == 4 ? next : index % 2 ? second : first;
-      if (index == 1 || index == 4) seat.acquire(at);
+      if (index == 1 || index == 4) consumer.acquire(at);
       decoder.load(at, index / 2 % 2);
     };
     if (UNITS == 1) load(1);
@@ -125,20 +125,20 @@ INLINE void multiply_levelled(Totals& total, const Seat& seat, Ring& ring, u32 b
       const int pass = unit / (2 * UNITS), within = unit % (2 * UNITS);
       decoder.multiply(part, within < UNITS ? first : second, unit % UNITS, within > 0);
       if (within > 0) wgmma_wait(1);
-      if (unit == 3 * UNITS) seat.release(first);
+      if (unit == 3 * UNITS) consumer.release(first);
       decoder.decode((unit + 1) % UNITS);
       if ((unit + 2) % UNITS == 0 && unit + 1 < 4 * UNITS) load((unit + 2) / UNITS);
       if (within + 1 < 2 * UNITS) continue;
       wgmma_wait(0);
       pin<WIDTH / 2>(part);
-      if (pass == 1) seat.release(second);
+      if (pass == 1) consumer.release(second);
       UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) total[pass][i] += part[i];
       pin<WIDTH / 2>(total[pass]);
     }
   }
   UNROLLED_FOR (int first = 0; first < WIDTH / 2; first += 8) {
     TokenScales<16> scales;
-    scales.load(seat, slot + ROW_SCALES_AT + 8 * first);
+    scales.load(consumer, slot + ROW_SCALES_AT + 8 * first);
     UNROLLED_FOR (int i = 0; i < 16; i++) total[i / 8][first + i % 8] *= scales[i % 8];
   }
 }

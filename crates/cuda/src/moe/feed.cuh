@@ -1,14 +1,16 @@
 // The frame of a MoE GEMM on Hopper: one persistent CTA per SM, whose last four warps feed the first eight.
 // The kernel that includes this supplies `multiply`.
 //
-// Macros   Those of the headers; STAGES; ROW_SCALES, for tokens with one scale per row (see level.cu);
+// Macros   Those of the headers; STAGES; ROW_SCALES, for tokens with one scale per row (see rescale.cu);
 //          STAGING_BYTES, shared memory for results on their way out.
 // Warps    0-7 multiply and finish. 8 takes items and loads their weights. In the first GEMM, 9 and 10 gather their
 //          tokens, and 11 passes their arrival on, through the fence that ordinary copies need before wgmma reads
 //          them. In the second, 9 loads the intermediate by bulk copies.
-// Sync     posted[slot]: warp 8 -> all, an item. landed[s]: gatherers -> warp 11. full[s]: loaders -> math.
-//          empty[s]: math -> loaders. Slots need no barrier back: there are two more of them than stages.
-//          mailed[slot]: rank 0 -> rank 1, a ticket.
+// Sync     posted[slot]: warp 8 tells all others that a slot holds the next item (see schedule.cuh).
+//          landed[s]: the gathering warps tell warp 11 that a stage's tokens have arrived.
+//          full[s] and empty[s]: the loaders tell the math warps that a stage is ready, and are told that it is free.
+//          mailed[slot]: in a cluster of two, rank 0 tells rank 1 which ticket it has drawn.
+//          A slot needs no barrier to say that it is free, since there are two more slots than stages.
 // PDL      The first GEMM waits before anything, and only then admits the second. So the second finds the sort
 //          complete, and fills its ring with weights before its own wait.
 #pragma once
@@ -44,12 +46,12 @@ INLINE void load_weights(const Args& args) {
     ROLLED_FOR (u32 block = 0; block < item.blocks; block++, ring.next(STAGES)) {
       const u32 full = base + FULL_AT + 8 * ring.stage, scales = base + SCALES_AT + ring.stage * SCALE_BYTES;
       barrier_wait(base + EMPTY_AT + 8 * ring.stage, ring.phase ^ 1);
-      barrier_expect(full, PANEL_BYTES + (FORMAT == FP8 ? 16 : block == 0 ? 1024 : 0));
+      barrier_expect(full, PANEL_BYTES + (BLOCK_SCALES ? 16 : block == 0 ? 1024 : 0));
       const u32 to = base + PANELS_AT + ring.stage * PANEL_BYTES, half = rank * (PANEL_BYTES / 2);
       const u8* from = args.panels + (first + block) * PANEL_BYTES;
       if (item.shares_weights()) load_run_in_pair(to + half, from + half, PANEL_BYTES / 2, full, policy);
       else load_run(to, from, PANEL_BYTES, full, policy);
-      if (FORMAT == FP8)
+      if (BLOCK_SCALES)
         load_run(scales + TOKEN_SCALE_BYTES, args.factors + (first + block) * 4, 16, full, l2_policy(false));
       else if (block == 0) load_run(slot + FACTORS_AT, args.factors + slab * 256, 1024, full, policy);
       if (schedule.wants_ticket() && rank == 0 && block + TICKET_LEAD == max(item.blocks, TICKET_LEAD))

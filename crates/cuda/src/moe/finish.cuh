@@ -1,8 +1,9 @@
 // What a MoE GEMM's 256 math threads do with an item's sums: add its parts, activate, requantise and store.
 //
-// Macros   GELU, in place of the sigmoid forms; DOWEIGHT, to apply routing weights before the activation.
+// Macros   GELU, in place of the sigmoid forms; ROUND_GATE_UP, to round the activation's inputs to DTYPE; DOWEIGHT, to
+//          apply routing weights: in stage 1 before the bias, and in stage 2 after it.
 #pragma once
-#include "panel.cuh"
+#include "decoder.cuh"
 #include "rows.cuh"
 #include "schedule.cuh"
 #include "tokens.cuh"
@@ -69,11 +70,18 @@ INLINE float4 affine(float4 sums, float4 factor, float4 bias) {
   return {fmaf(sums.x, factor.x, bias.x), fmaf(sums.y, factor.y, bias.y), fmaf(sums.z, factor.z, bias.z),
           fmaf(sums.w, factor.w, bias.w)};
 }
-INLINE float4 times(float4 sums, float weight) {
-  return DOWEIGHT ? make_float4(sums.x * weight, sums.y * weight, sums.z * weight, sums.w * weight) : sums;
+// Applies a routing weight, if this kernel is to apply them at the point that belongs to `stage`.
+INLINE float4 weighted(int stage, float4 sums, float weight) {
+  return DOWEIGHT && STAGE == stage ? make_float4(sums.x * weight, sums.y * weight, sums.z * weight, sums.w * weight)
+                                    : sums;
 }
 // The intermediate of two neighbouring columns, in the operator's type, from {gate, gate, up, up}.
 INLINE u32 activate_pair(const Args& args, float4 z) {
+  if (ROUND_GATE_UP) {
+    const float2 gate = unpack_pair(DTYPE, pack_pair(DTYPE, z.x, z.y));
+    const float2 up = unpack_pair(DTYPE, pack_pair(DTYPE, z.z, z.w));
+    z = {gate.x, gate.y, up.x, up.y};
+  }
   return pack_pair(DTYPE, activate(args, z.x, z.z), activate(args, z.y, z.w));
 }
 INLINE float routing_weight(const Args& args, const Item& item, u32 token) {
@@ -120,7 +128,7 @@ class Finisher {
     UNROLLED_FOR (int c = 0; c < ACC / 2; c++) {
       if (c % 4 == 0 && 4 * c >= rows) break;
       const float weight = routing_weight(args, item, c / 2 * 8 + 2 * q + c % 2);
-      pairs[c] = activate_pair(args, affine(times(four_rows(total, c), weight), factor, bias));
+      pairs[c] = activate_pair(args, affine(weighted(1, four_rows(total, c), weight), factor, bias));
     }
     ROLLED_FOR (u32 first = 0; first < rows; first += ROUND) {
       const u32 exchange = AT + buffer * EXCHANGE_BYTES;
@@ -143,8 +151,9 @@ class Finisher {
     UNROLLED_FOR (int c = 0; c < ACC / 2; c++) {
       const int token = c / 2 * 8 + c % 2;
       if (token % 16 == 0 && token >= rows) break;
+      const float weight = routing_weight(args, item, first + token);
       store_if(int(rows - first) > token, to[c % 2] + c / 2 * 8 * RESULT_BYTES,
-               round_results(affine(four_rows(total, c), factor, bias)));
+               round_results(weighted(2, affine(four_rows(total, c), factor, bias), weight)));
     }
   }
 

@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
       UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
         UNROLLED_FOR (int step = 0; step < 8; step++) codes[pass].wide(MMA_TYPE, a[pass][step], step);
         if (block + 1 < item.blocks) codes[pass].load(args.panels + (first + block + 1) * PANEL_BYTES, pass);
-        if (FORMAT == FP8) of_weights[pass] = args.factors[(first + block) * 4 + (STAGE == 1 ? pass : warp / 4)];
+        if (BLOCK_SCALES) of_weights[pass] = args.factors[(first + block) * 4 + (STAGE == 1 ? pass : warp / 4)];
       }
       UNROLLED_FOR (int j = 0; j < TOKENS / 8; j++) {
         if (8 * j >= item.tile.rows) break;
@@ -37,12 +37,12 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
                                       : Place{args.tokens + (2 * block * pitch + rows[j] * 128), pitch, swizzle_of(g)};
         u32 b[16];
         UNROLLED_FOR (int i = 0; i < 4; i++) spread(b + 4 * i, from.at<uint4>(64 * q + 16 * i));
-        const float of_token = FORMAT == FP8 ? args.token_scales[run] : 1.f;
+        const float of_token = BLOCK_SCALES ? args.token_scales[run] : 1.f;
         UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
           float part[4] = {}, *sums = total[pass] + 4 * j;
           UNROLLED_FOR (int step = 0; step < 8; step++)
-            mma(MMA_TYPE, FORMAT == FP8 ? part : sums, a[pass][step], b[2 * step], b[2 * step + 1]);
-          if (FORMAT == FP8)
+            mma(MMA_TYPE, BLOCK_SCALES ? part : sums, a[pass][step], b[2 * step], b[2 * step + 1]);
+          if (BLOCK_SCALES)
             UNROLLED_FOR (int e = 0; e < 2; e++) {
               const float scale = __shfl_sync(ALL_LANES, of_token, (2 * q + e) * 4) * of_weights[pass];
               sums[e] = fmaf(scale, part[e], sums[e]), sums[2 + e] = fmaf(scale, part[2 + e], sums[2 + e]);
@@ -51,6 +51,6 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
       }
     }
     const float4* factors = reinterpret_cast<const float4*>(args.factors) + slab * 64;
-    finisher.finish(args, item, warp, total, FORMAT == FP8 ? make_float4(1, 1, 1, 1) : factors[threadIdx.x / 4]);
+    finisher.finish(args, item, warp, total, BLOCK_SCALES ? make_float4(1, 1, 1, 1) : factors[threadIdx.x / 4]);
   }
 }

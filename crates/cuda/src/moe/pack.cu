@@ -1,8 +1,8 @@
 // Packs one matrix of every expert into the layout of panel.cuh. A warp takes a row, and a lane 32 weights at a time.
 // With no `panels` it writes nothing, and only reports what it finds.
-#include "panel.cuh"
-
-enum Finding { NAN_CODE = 1, LOSSY = 2 };
+//
+// Macros   Those of panel.cuh; NAN_CODE and LOSSY, the bits of a finding.
+#include "decoder.cuh"
 
 struct Args {
   const u8 *codes, *scales;
@@ -13,11 +13,7 @@ struct Args {
   u32 gated;          // the first GEMM's matrix: `rows` of gate, then as many of up
   u32 rows, columns;  // a multiple of 8
   u32 tiles, blocks;
-  u32 padding;
 };
-static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
-
-constexpr int WORDS = FORMAT == MXFP4 ? 4 : 8, PER_WORD = 32 / WORDS;
 
 // 32 weights of a row, and their E8M0 scale. What lies outside the matrix is zero.
 struct Group {
@@ -29,48 +25,31 @@ struct Group {
     const u32* from = reinterpret_cast<const u32*>(args.codes) + row * (args.columns / PER_WORD) + group * WORDS;
     UNROLLED_FOR (int i = 0; i < WORDS; i++)
       if (group * 32 + i * PER_WORD < args.columns) words[i] = from[i];
-    if (FORMAT != FP8) scale = args.scales[row * ((args.columns + 31) / 32) + group];
+    if (!BLOCK_SCALES) scale = args.scales[row * ((args.columns + 31) / 32) + group];
   }
 
   INLINE bool is_zero() const {
     u32 any = 0;
     UNROLLED_FOR (int i = 0; i < WORDS; i++) any |= words[i];
-    return scale != 255 && !(any & (FORMAT == MXFP4 ? 0x77777777 : 0x7f7f7f7f));
+    return scale != 255 && !(any & Packing::MAGNITUDES);
   }
   INLINE bool has_nan() const {
     u32 any = 0;
-    UNROLLED_FOR (int i = 0; i < WORDS; i++) any |= (words[i] & 0x7f7f7f7f) + 0x01010101;
-    return FORMAT != MXFP4 && (any & 0x80808080);
+    UNROLLED_FOR (int i = 0; i < WORDS; i++) any |= Packing::nan_flags(words[i]);
+    return any & 0x80808080;
   }
-  INLINE float value(int i) const {
-    const u32 code = words[i / PER_WORD] >> i % PER_WORD * (32 / PER_WORD);
-    if (FORMAT == MXFP4) return __uint_as_float((code & 7) << 22 | (code & 8) << 28) * 0x1p126f;
-    return __uint_as_float((code & 127) << 20 | (code & 128) << 24) * 0x1p120f;
-  }
+  INLINE float value(int i) const { return Packing::value(words[i / PER_WORD] >> i % PER_WORD * CODE_BITS); }
 
   // Rounds the codes anew to `binades` lower, and raises the scale to match.
   INLINE void lower(int binades) {
     if (binades <= 0) return;
     const float factor = power_of_two(-binades);
-    UNROLLED_FOR (int w = 0; w < WORDS; w++) {
-      u32 word = 0;
-      if constexpr (FORMAT == MXFP4) {
-        UNROLLED_FOR (int i = 0; i < 8; i++) word |= e2m1_code(value(8 * w + i) * factor) << 4 * i;
-      } else {
-        word = e4m3_codes(
-            {value(4 * w) * factor, value(4 * w + 1) * factor, value(4 * w + 2) * factor, value(4 * w + 3) * factor});
-      }
-      words[w] = word;
-    }
+    UNROLLED_FOR (int w = 0; w < WORDS; w++)
+      words[w] = Packing::encode([&](int i) { return value(PER_WORD * w + i) * factor; });
     scale += binades;
   }
 };
 
-INLINE u32 move_signs(u32 word) {
-  u32 moved = word & 0x77777777;
-  UNROLLED_FOR (int i = 0; i < 8; i++) moved |= (word >> (4 * i + 3) & 1) << (i % 4 * 8 + (i < 4 ? 7 : 3));
-  return moved;
-}
 INLINE float sum_over_warp(float value) {
   UNROLLED_FOR (int step = 1; step < 32; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
   return value;
@@ -86,8 +65,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   const u64 slab = u64(expert) * args.tiles + tile;
   const bool live = within < args.rows;
 
-  // Folding keeps the row's largest scale, and brings 4-bit groups within 11 binades of it and 8-bit ones level with
-  // it.
+  // Folding keeps the row's largest scale, and brings every group within Packing::BINADES of it.
   int top = 0;
   if (FOLDED) {
     for (u32 i = lane; i < groups; i += 32) {
@@ -96,7 +74,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
     }
     top = __reduce_max_sync(ALL_LANES, top);
   }
-  const int bottom = FORMAT == MXFP4 ? top - 11 : top;
+  const int bottom = top - Packing::BINADES;
 
   float norm = 0, loss = 0;
   bool has_nan = false;
@@ -115,20 +93,19 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
       }
       continue;
     }
-    u32 nibbles = min(group.scale - bottom, 11) << 4 * q;
+    u32 nibbles = min(group.scale - bottom, Packing::BINADES) << 4 * q;
     nibbles |= __shfl_xor_sync(ALL_LANES, nibbles, 1);
     nibbles |= __shfl_xor_sync(ALL_LANES, nibbles, 2);
     if (i >= groups) continue;
     u8* panel = args.panels + (slab * args.blocks + i / 4) * PANEL_BYTES;
-    if (FORMAT == MXFP4)
-      UNROLLED_FOR (int w = 0; w < WORDS; w++) group.words[w] = move_signs(group.words[w]);
+    UNROLLED_FOR (int w = 0; w < WORDS; w++) group.words[w] = Packing::arrange(group.words[w]);
     UNROLLED_FOR (int c = 0; c < WORDS / 4; c++) {
       const u32* words = group.words + 4 * c;
       *reinterpret_cast<uint4*>(panel + row.chunk_at(q * (WORDS / 4) + c)) =
           make_uint4(words[0], words[1], words[2], words[3]);
     }
-    if (HAS_GROUP_SCALES) panel[row.scales_at() + q] = group.scale;
-    if (FORMAT == MXFP4 && FOLDED && q == 0) *reinterpret_cast<u16*>(panel + row.scales_at()) = nibbles;
+    if (GROUP_SCALES) panel[row.scales_at() + q] = group.scale;
+    if (FOLDED && Packing::BINADES > 0 && q == 0) *reinterpret_cast<u16*>(panel + row.scales_at()) = nibbles;
   }
 
   if (!args.panels) {
@@ -137,9 +114,8 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
     return;
   }
   if (args.bias && lane == 0) args.packed_bias[slab * 256 + index] = live ? args.bias[source] : 0;
-  if (FORMAT != FP8) {
-    if (lane == 0)
-      args.factors[slab * 256 + index] = FOLDED ? e8m0_value(top) * (FORMAT == MXFP4 ? 0x1p-6f : 1.f) : 1.f;
+  if (!BLOCK_SCALES) {
+    if (lane == 0) args.factors[slab * 256 + index] = FOLDED ? e8m0_value(top) * Packing::FACTOR : 1.f;
   } else if (index == 0 || index == (args.gated ? 2 : 128)) {
     const float* scales =
         reinterpret_cast<const float*>(args.scales) + (matrix * ((args.rows + 127) / 128) + within / 128) * args.blocks;

@@ -1,35 +1,26 @@
 //! Packs a checkpoint's experts into the layout of `panel.cuh`.
-#![allow(unsafe_code)]
 
-use tilehone_core::{Error, ExpertLayout, ExpertWeights, MemMut, Result, Stream, WeightFormat};
+use tilehone_core::{Error, ExpertLayout, ExpertWeights, MemMut, Result, Stream};
 
-use super::scheme::Panels;
-use crate::runtime::{Context, Geometry, Regions, Source, aligned};
+use crate::formats::Panels;
+use crate::runtime::args::kernel_struct;
+use crate::runtime::{Context, Geometry, Pointer, Regions, Source};
 
 /// The bits that the kernel reports.
-const NAN_CODE: u32 = 1;
-const LOSSY: u32 = 2;
+const NAN_CODE: u8 = 1;
+const LOSSY: u8 = 2;
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Args {
-    codes: u64,
-    scales: u64,
-    bias: u64,
-    panels: u64,
-    factors: u64,
-    packed_bias: u64,
-    findings: u64,
-    gated: u32,
-    rows: u32,
-    columns: u32,
-    tiles: u32,
-    blocks: u32,
-    padding: u32,
+kernel_struct! {
+    struct Args<'a> {
+        codes: Pointer<'a>, scales: Pointer<'a>, bias: Pointer<'a>,
+        panels: Pointer<'a>, factors: Pointer<'a>, packed_bias: Pointer<'a>, findings: Pointer<'a>,
+        gated: u32, rows: usize, columns: usize, tiles: usize, blocks: usize,
+    }
 }
 
 pub fn source(panels: Panels) -> Source {
-    panels.define(Source::new::<Args>("moe_pack", include_str!("pack.cu")))
+    let source = Source::new::<Args>("moe_pack", include_str!("pack.cu"));
+    panels.define(source).define("NAN_CODE", NAN_CODE).define("LOSSY", LOSSY)
 }
 
 /// One GEMM's weights within the packed buffer.
@@ -37,96 +28,87 @@ pub fn source(panels: Panels) -> Source {
 pub struct Matrix {
     pub row_tiles: usize,
     pub blocks: usize,
-    pub panels: u64,
-    pub factors: u64,
-    pub bias: Option<u64>,
+    pub panels: usize,
+    pub factors: usize,
+    pub bias: Option<usize>,
     /// What one tile of rows takes in each of those three.
     pub tile_bytes: [usize; 3],
 }
 
 /// Both GEMMs' weights, and the buffer's size.
-pub fn arrange(layout: &ExpertLayout) -> ([Matrix; 2], usize) {
-    let (shape, mut regions) = (layout.shape, Regions::default());
+pub fn arrange(layout: &ExpertLayout, panels: Panels) -> ([Matrix; 2], usize) {
+    let (shape, mut regions, [per_panel, per_tile]) = (layout.shape, Regions::default(), panels.factor_bytes());
     let [first, second] = Panels::counts(shape.model_dim, shape.inter_dim);
     let matrices = [(first, layout.bias1), (second, layout.bias2)].map(|([row_tiles, blocks], has_bias)| {
-        let (panels, per_row_bytes) = (Panels { format: shape.format, folded: layout.folded }, 4 * Panels::ROWS);
-        let factor_bytes = if shape.format == WeightFormat::Fp8 { 16 * blocks } else { per_row_bytes };
-        let tile_bytes = [blocks * panels.bytes(), factor_bytes, if has_bias { per_row_bytes } else { 0 }];
+        let bias_bytes = if has_bias { 4 * Panels::ROWS } else { 0 };
+        let tile_bytes = [blocks * panels.bytes(), blocks * per_panel + per_tile, bias_bytes];
         let [panels, factors, bias] = tile_bytes.map(|bytes| regions.take(shape.expert * row_tiles * bytes));
         Matrix { row_tiles, blocks, panels, factors, bias: has_bias.then_some(bias), tile_bytes }
     });
     (matrices, regions.bytes)
 }
 
-fn layout_of(weights: &ExpertWeights<'_>, folded: bool) -> ExpertLayout {
+fn layout_of(weights: &ExpertWeights<'_>, panels: Panels) -> ExpertLayout {
     let (bias1, bias2) = (weights.bias1.is_some(), weights.bias2.is_some());
-    let layout = ExpertLayout { shape: weights.shape, bias1, bias2, folded, bytes: 0 };
-    ExpertLayout { bytes: arrange(&layout).1, ..layout }
+    let layout = ExpertLayout { shape: weights.shape, bias1, bias2, folded: panels.is_folded(), bytes: 0 };
+    ExpertLayout { bytes: arrange(&layout, panels).1, ..layout }
 }
 
-/// Refuses a layout that this back end would not have made, such as the CPU's.
-pub fn check(layout: &ExpertLayout) -> Result<()> {
-    if arrange(layout).1 != layout.bytes || !Panels::all(layout.shape.format).any(|form| form.folded == layout.folded) {
-        return Err(Error::operand(
-            "packed",
-            "was not packed for a GPU; pack the experts on the device that runs them",
-        ));
-    }
-    Ok(())
+/// The form that a layout describes. Refuses one that this back end would not have made, such as the CPU's.
+pub fn panels_of(layout: &ExpertLayout) -> Result<Panels> {
+    layout.shape.validate()?;
+    let is_described =
+        |&panels: &Panels| panels.is_folded() == layout.folded && arrange(layout, panels).1 == layout.bytes;
+    Panels::all(layout.shape.format).find(is_described).ok_or_else(|| {
+        Error::operand("packed", "was not packed for a GPU; pack the experts on the device that runs them")
+    })
 }
 
 /// What a pass over the weights writes to.
 #[derive(Clone, Copy)]
-enum Output {
+enum Output<'a> {
     /// Two u32s, one per GEMM.
-    Findings(u64),
-    Packed(u64),
+    Findings(Pointer<'a>),
+    Packed(Pointer<'a>),
 }
 
-/// Runs the kernel over both matrices, and waits.
-///
-/// # Safety
-/// `weights` must have been checked, `layout` must be theirs, and `output` must be that large.
-unsafe fn pass(
+/// Runs the kernel over both matrices of weights that have been checked, and waits.
+fn pass(
     context: &'static Context,
     stream: Stream,
     weights: &ExpertWeights<'_>,
-    layout: &ExpertLayout,
-    output: Output,
+    panels: Panels,
+    output: Output<'_>,
 ) -> Result<()> {
-    let shape = weights.shape;
-    let kernel = context.function(&source(Panels { format: shape.format, folded: layout.folded }))?;
-    let scale_bytes = if shape.format == WeightFormat::Fp8 { 4 } else { 1 };
+    let (shape, kernel) = (weights.shape, context.function(&source(panels))?);
     let inputs = [
         (["w1", "w1_scale", "bias1"], weights.w1, weights.w1_scale, weights.bias1, [shape.inter_dim, shape.model_dim]),
         (["w2", "w2_scale", "bias2"], weights.w2, weights.w2_scale, weights.bias2, [shape.model_dim, shape.inter_dim]),
     ];
     for (index, ((names, codes, scales, bias, [rows, columns]), matrix)) in
-        inputs.into_iter().zip(arrange(layout).0).enumerate()
+        inputs.into_iter().zip(arrange(&layout_of(weights, panels), panels).0).enumerate()
     {
         let (packed, findings) = match output {
-            Output::Findings(at) => (None, at + 4 * index as u64),
-            Output::Packed(at) => (Some(at), 0),
+            Output::Findings(findings) => (None, findings.at(4 * index)),
+            Output::Packed(packed) => (Some(packed), Pointer::NULL),
         };
-        let within = |offset: u64| packed.map_or(0, |at| at + offset);
+        let within = |offset: usize| packed.map_or(Pointer::NULL, |packed| packed.at(offset));
         let args = Args {
-            codes: aligned(names[0], codes, 4)?,
-            scales: aligned(names[1], scales, scale_bytes)?,
-            bias: bias.map_or(Ok(0), |bias| aligned(names[2], bias, 4))?,
+            codes: context.pointer(names[0], codes, 4)?,
+            scales: context.pointer(names[1], scales, shape.format.scheme().scale.describe().bytes)?,
+            bias: context.pointer(names[2], bias, 4)?,
             panels: within(matrix.panels),
             factors: within(matrix.factors),
-            packed_bias: matrix.bias.map_or(0, within),
+            packed_bias: matrix.bias.map_or(Pointer::NULL, within),
             findings,
             gated: (index == 0).into(),
-            rows: rows as u32,
-            columns: columns as u32,
-            tiles: matrix.row_tiles as u32,
-            blocks: matrix.blocks as u32,
-            padding: 0,
+            rows,
+            columns,
+            tiles: matrix.row_tiles,
+            blocks: matrix.blocks,
         };
         let geometry = Geometry { grid: [matrix.row_tiles * Panels::ROWS / 8, shape.expert], ..Geometry::new(0, 256) };
-        // SAFETY: the caller vouches for the sizes, and the work is waited for below.
-        unsafe { kernel.launch(stream, &geometry, &[], &args) }?;
+        kernel.launch(stream, &geometry, &[], &args)?;
     }
     context.synchronize(stream)
 }
@@ -134,19 +116,18 @@ unsafe fn pass(
 /// Measures what folding would lose, and folds unless some row would lose over 0.001.
 pub fn layout(context: &'static Context, stream: Stream, weights: &ExpertWeights<'_>) -> Result<ExpertLayout> {
     weights.check(context.place())?;
-    let trial = layout_of(weights, weights.shape.format != WeightFormat::Fp8);
-    let (mut findings, mut on_device) = ([0u32; 2], context.alloc(8)?);
+    let (format, mut findings, mut on_device) = (weights.shape.format, [0u32; 2], context.alloc(8)?);
     context.upload(bytemuck::bytes_of(&findings), &on_device.mem_mut())?;
-    // SAFETY: the weights were just checked, and `on_device` holds two u32s.
-    unsafe { pass(context, stream, weights, &trial, Output::Findings(on_device.mem().address())) }?;
+    let output = Output::Findings(context.pointer("findings", on_device.mem(), 4)?);
+    pass(context, stream, weights, Panels::fastest(format), output)?;
     context.download(on_device.mem(), bytemuck::bytes_of_mut(&mut findings))?;
-    if let Some((name, _)) = ["w1", "w2"].into_iter().zip(findings).find(|(_, found)| found & NAN_CODE != 0) {
-        return Err(Error::operand(
-            name,
-            "holds the byte 0x7F or 0xFF, which is NaN in e4m3fn; FNUZ weights are not supported",
-        ));
+    let found = |bit: u8| findings.iter().position(|found| found & u32::from(bit) != 0);
+    if let Some(matrix) = found(NAN_CODE) {
+        let problem = "holds the byte 0x7F or 0xFF, which is NaN in e4m3fn; FNUZ weights are not supported";
+        return Err(Error::operand(["w1", "w2"][matrix], problem));
     }
-    Ok(layout_of(weights, trial.folded && (findings[0] | findings[1]) & LOSSY == 0))
+    let panels = Panels::all(format).find(|panels| !panels.is_folded() || found(LOSSY).is_none());
+    Ok(layout_of(weights, panels.expect("every format has a form that loses nothing")))
 }
 
 pub fn pack(
@@ -157,12 +138,10 @@ pub fn pack(
     packed: &MemMut<'_>,
 ) -> Result<()> {
     weights.check(context.place())?;
-    check(layout)?;
-    if *layout != layout_of(weights, layout.folded) {
+    let panels = panels_of(layout)?;
+    if *layout != layout_of(weights, panels) {
         return Err(Error::operand("packed", "has the layout of other weights"));
     }
     packed.as_mem().expect("packed", context.place(), layout.bytes)?;
-    let output = Output::Packed(aligned("packed", packed.as_mem(), 16)?);
-    // SAFETY: the weights, the layout and the buffer were just checked against each other.
-    unsafe { pass(context, stream, weights, layout, output) }
+    pass(context, stream, weights, panels, Output::Packed(context.pointer("packed", packed.as_mem(), 16)?))
 }

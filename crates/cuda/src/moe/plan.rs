@@ -1,339 +1,265 @@
 //! A MoE call from its operands to its launches: a chain for each chunk of tokens.
-#![allow(unsafe_code)]
 
 use std::ops::Range;
 
-use tilehone_core::{Activation, ExpertFilter, MoeArgs, MoePlan, MoeSpec, Result, Stages, Stream};
+use tilehone_core::{Activation, Args, ExpertFilter, MoeSpec, Plan, Result, Stages, Stream};
 
+use super::args::{CombineArgs, Filter, GemmArgs, PrepareArgs, RescaleArgs};
+use super::config::{Pair, weighing_stage};
 use super::pack::{self, Matrix};
-use super::scheme::Panels;
 use super::workspace::{MOST_SORTERS, Workspace};
-use super::{Pair, Scheme};
 use crate::chip::Arch;
-use crate::runtime::{Context, Function, Geometry, aligned};
+use crate::formats::Panels;
+use crate::runtime::{Context, Function, Geometry, Pointer};
 
 /// Slots that one CTA of the sort places, unless that would take more than `MOST_SORTERS`.
 const SLOTS_PER_SORTER: usize = 1024;
-/// From this many, counting all slots would take each sorter longer than the tokens take to quantise.
-const TALLYING_SORTERS: usize = 16;
+/// From this many sorters on, a launch of its own counts the slots first. If each sorter counted them all, the sort
+/// would take longer than the quantising that runs beside it.
+const COUNTING_SORTERS: usize = 16;
 /// Weights to pull into L2 during the sort: about what memory delivers before the first GEMM asks for any.
 const FETCHED_BYTES: usize = 14 << 20;
 
-/// The twin of `Args` in `prepare.cu`.
+/// One chunk's sizes, and its part of the operands.
 #[derive(Clone, Copy)]
-#[repr(C)]
-pub struct PrepareArgs {
-    x: u64,
-    ids: u64,
-    filter: u64,
-    weights: u64,
-    tokens: u64,
-    token_scales: u64,
-    tile_count: u64,
-    tiles: u64,
-    token_of_row: u64,
-    weight_of_row: u64,
-    row_of_slot: u64,
-    counters: u64,
-    tallies: u64,
-    panels: u64,
-    token_count: u32,
-    columns: u32,
-    blocks: u32,
-    topk: u32,
-    experts: u32,
-    filter_kind: u32,
-    filter_len: u32,
-    tile_shift: u32,
-    granule: u32,
-    sorters: u32,
-    counter_count: u32,
-    fetchers: u32,
-    fetches: u32,
-    panel_bytes: u32,
-    expert_panels: u32,
-    only_tallies: u32,
-}
-
-/// The twin of `Args` in `schedule.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct GemmArgs {
-    panels: u64,
-    factors: u64,
-    bias: u64,
-    tokens: u64,
-    token_scales: u64,
-    tile_count: u64,
-    tiles: u64,
-    token_of_row: u64,
-    weight_of_row: u64,
-    out: u64,
-    out_scales: u64,
-    partials: u64,
-    counters: u64,
-    tickets: u64,
-    row_tiles: u32,
-    blocks: u32,
-    limit: f32,
-    alpha: f32,
-    up_offset: f32,
-    expert_tiles: u32,
-    plane_rows: u32,
-    padding: u32,
-}
-
-/// The twin of `Args` in `level.cu`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct LevelArgs {
-    codes: u64,
-    scales: u64,
-    rows: u32,
-    blocks: u32,
-    row_pitch: u32,
-    block_pitch: u32,
-}
-
-/// The twin of `Args` in `combine.cu`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct CombineArgs {
-    results: u64,
-    row_of_slot: u64,
-    weights: u64,
-    out: u64,
-    token_count: u32,
-    plane_rows: u32,
-    out_chunks: u32,
-    out_pitch: u32,
-    planes_each: u32,
-    padding: u32,
-}
-
-/// One chunk's sizes, and the addresses of its operands.
-#[derive(Clone, Copy)]
-struct Chunk {
+struct Chunk<'a> {
     tokens: usize,
     slots: usize,
-    x: u64,
-    topk_weight: u64,
-    topk_ids: u64,
-    out: u64,
-    filter: u64,
-    weights: u64,
-    workspace: u64,
+    x: Pointer<'a>,
+    topk_weight: Pointer<'a>,
+    topk_ids: Pointer<'a>,
+    out: Pointer<'a>,
+    filter: Pointer<'a>,
+    weights: Pointer<'a>,
+    workspace: Pointer<'a>,
 }
 
-pub struct Plan {
+/// One of the two GEMMs.
+struct Gemm {
+    kernel: Function,
+    geometry: Geometry,
+    matrix: Matrix,
+    /// Where in the workspace its tokens lie, and their scales.
+    input: [usize; 2],
+    /// Where in the workspace it writes.
+    output: usize,
+}
+
+pub struct MoePlan {
     context: &'static Context,
     spec: MoeSpec,
     tile_rows: usize,
     granule: usize,
     workspace: Workspace,
-    matrices: [Matrix; 2],
-    geometries: [Geometry; 2],
     prepare: Function,
-    level: Option<Function>,
-    gemms: [Function; 2],
+    rescale: Option<Function>,
+    gate_up: Gemm,
+    down: Gemm,
     combine: Function,
 }
 
-impl Plan {
+impl MoePlan {
     pub fn new(context: &'static Context, spec: &MoeSpec, pair: Pair) -> Result<Self> {
-        pack::check(&spec.layout)?;
-        let (first, folded) = (pair.0[0], spec.layout.folded);
-        let scheme = Scheme::new(&spec.problem, folded, &first);
-        let kernels = context.functions(&pair.sources(&spec.problem, folded))?;
+        let (problem, panels, tile_rows) = (&spec.problem, pack::panels_of(&spec.layout)?, pair.gate_up.tokens);
+        let (scheme, sources) =
+            (pair.gate_up.scheme(problem, panels), pair.sources(problem, panels, spec.round_gate_up));
+        context.preload(&sources.iter().collect::<Vec<_>>())?;
+        let at = Workspace::new(context.chip, problem, scheme, tile_rows);
+        let [gate_up, down] = pack::arrange(&spec.layout, panels).0;
+        let small = |source| context.function(source)?.beside_big_kernels();
         Ok(Self {
             context,
             spec: *spec,
-            tile_rows: first.tokens,
-            granule: first.granule(scheme),
-            workspace: Workspace::new(context.chip, &spec.problem, scheme, first.tokens),
-            matrices: pack::arrange(&spec.layout).0,
-            geometries: pair.0.map(|config| config.geometry(context.chip, &spec.problem, scheme)),
-            prepare: kernels[0].beside_big_kernels()?,
-            level: kernels.get(4).map(|level| level.beside_big_kernels()).transpose()?,
-            gemms: [kernels[1], kernels[2]],
-            // A long sum needs L1 for its loads in flight more than it needs an early start.
-            combine: if first.tokens <= 32 { kernels[3].beside_big_kernels()? } else { kernels[3] },
+            tile_rows,
+            granule: pair.gate_up.granule(scheme),
+            workspace: at,
+            prepare: small(&sources.prepare)?,
+            rescale: sources.rescale.as_ref().map(small).transpose()?,
+            gate_up: Gemm {
+                kernel: context.function(&sources.gate_up)?,
+                geometry: pair.gate_up.geometry(context.chip, problem, scheme),
+                matrix: gate_up,
+                input: [at.tokens, at.token_scales],
+                output: at.intermediate,
+            },
+            down: Gemm {
+                kernel: context.function(&sources.down)?,
+                geometry: pair.down.geometry(context.chip, problem, scheme),
+                matrix: down,
+                input: [at.intermediate, at.intermediate_scales],
+                output: at.results,
+            },
+            // With many tokens, the sum gains more from a large L1 for its loads in flight than from starting early.
+            combine: if tile_rows <= 32 { small(&sources.combine)? } else { context.function(&sources.combine)? },
         })
     }
 
-    fn prepare(&self, chunk: &Chunk) -> (PrepareArgs, Geometry) {
-        let (problem, at, base, blocks) =
-            (&self.spec.problem, &self.workspace, chunk.workspace, self.matrices[0].blocks);
+    /// Sorts the slots and quantises the tokens.
+    fn prepare(&self, stream: Stream, chunk: &Chunk<'_>) -> Result<()> {
+        let (problem, at, base, gate_up) = (&self.spec.problem, &self.workspace, chunk.workspace, &self.gate_up.matrix);
         let sorters = chunk.slots.div_ceil(SLOTS_PER_SORTER).min(MOST_SORTERS);
+        let counts_first = sorters >= COUNTING_SORTERS;
         let (filter_kind, filter_len) = match self.spec.filter {
-            ExpertFilter::None => (0, 0),
-            ExpertFilter::Mask(len) => (1, len),
-            ExpertFilter::Map(len) => (2, len),
+            ExpertFilter::None => (Filter::Unfiltered, 0),
+            ExpertFilter::Mask(len) => (Filter::Mask, len),
+            ExpertFilter::Map(len) => (Filter::Map, len),
         };
-        let gate_up = &self.matrices[0];
-        let panel_bytes = gate_up.tile_bytes[0] / blocks;
-        let expert_panels = gate_up.row_tiles * blocks;
-        // With tall tiles, what was fetched would leave L2 before its turn.
+        let panel_bytes = gate_up.tile_bytes[0] / gate_up.blocks;
+        let expert_panels = gate_up.row_tiles * gate_up.blocks;
+        // With tall tiles, weights that were fetched ahead would leave L2 again before the GEMM reached them.
         let fetched_bytes =
             if self.tile_rows <= 64 && self.context.chip.arch == Arch::HOPPER { FETCHED_BYTES } else { 0 };
         let fetches = (fetched_bytes / panel_bytes).min(chunk.slots * expert_panels);
         let fetchers = fetches.div_ceil(8).min(self.context.chip.sms);
         let args = PrepareArgs {
-            panels: chunk.weights + gate_up.panels,
-            fetchers: fetchers as u32,
-            fetches: fetches as u32,
-            panel_bytes: panel_bytes as u32,
-            expert_panels: expert_panels as u32,
             x: chunk.x,
             ids: chunk.topk_ids,
             filter: chunk.filter,
-            weights: if problem.doweight_stage1 { chunk.topk_weight } else { 0 },
-            tokens: base + at.tokens,
-            token_scales: base + at.token_scales,
-            tile_count: base + at.tile_count,
-            tiles: base + at.tiles,
-            token_of_row: base + at.token_of_row,
-            weight_of_row: base + at.weight_of_row,
-            row_of_slot: base + at.row_of_slot,
-            counters: base + at.counters,
-            tallies: if sorters >= TALLYING_SORTERS { base + at.tallies } else { 0 },
-            token_count: chunk.tokens as u32,
-            columns: problem.model_dim as u32,
-            blocks: blocks as u32,
-            topk: problem.topk as u32,
-            experts: problem.expert as u32,
+            weights: if weighing_stage(problem).is_some() { chunk.topk_weight } else { Pointer::NULL },
+            tokens: base.at(at.tokens),
+            token_scales: base.at(at.token_scales),
+            tile_count: base.at(at.tile_count),
+            tiles: base.at(at.tiles),
+            token_of_row: base.at(at.token_of_row),
+            weight_of_row: base.at(at.weight_of_row),
+            row_of_slot: base.at(at.row_of_slot),
+            counters: base.at(at.counters),
+            sorter_counts: if counts_first { base.at(at.sorter_counts) } else { Pointer::NULL },
+            panels: chunk.weights.at(gate_up.panels),
+            token_count: chunk.tokens,
+            columns: problem.model_dim,
+            blocks: gate_up.blocks,
+            topk: problem.topk,
+            experts: problem.expert,
             filter_kind,
-            filter_len: filter_len as u32,
+            filter_len,
             tile_shift: self.tile_rows.ilog2(),
-            sorters: sorters as u32,
-            granule: self.granule as u32,
-            counter_count: at.counter_count() as u32,
-            only_tallies: 0,
+            granule: self.granule,
+            sorters,
+            counter_count: at.counter_count(),
+            fetchers,
+            fetches,
+            panel_bytes,
+            expert_panels,
+            only_counts: 0,
         };
-        let ctas = sorters + fetchers + (chunk.tokens * blocks).div_ceil(32);
-        (args, Geometry { shared_bytes: 4 * (10 * problem.expert + filter_len), ..Geometry::new(ctas, 256) })
+        // A sorter counts each expert's slots before its own, in each of its eight warps, and after its own.
+        let geometry =
+            |ctas| Geometry { shared_bytes: 4 * (10 * problem.expert + filter_len), ..Geometry::new(ctas, 256) };
+        if counts_first {
+            self.prepare.launch(stream, &geometry(sorters), &[], &PrepareArgs { only_counts: 1, ..args })?;
+        }
+        let quantizers = (chunk.tokens * gate_up.blocks).div_ceil(32);
+        self.prepare.launch(stream, &geometry(sorters + fetchers + quantizers), &[], &args)
     }
 
-    /// The arguments of the first GEMM (0) or the second (1), for these tiles of each expert's weight rows.
-    fn gemm(&self, chunk: &Chunk, index: usize, tiles: &Range<usize>) -> GemmArgs {
-        let (problem, at, base, matrix) = (&self.spec.problem, &self.workspace, chunk.workspace, &self.matrices[index]);
+    /// Gives each of the `rows` of a GEMM's input one scale, if its form needs that. `pitches` are the blocks from one
+    /// row to the next, and from one block of a row to the next.
+    fn rescale(&self, stream: Stream, chunk: &Chunk<'_>, gemm: &Gemm, rows: usize, pitches: [usize; 2]) -> Result<()> {
+        let Some(kernel) = self.rescale else { return Ok(()) };
+        let [codes, scales] = gemm.input.map(|offset| chunk.workspace.at(offset));
+        let [row_pitch, block_pitch] = pitches.map(|blocks| 8 * blocks);
+        let args = RescaleArgs { codes, scales, rows, blocks: gemm.matrix.blocks, row_pitch, block_pitch };
+        kernel.launch(stream, &Geometry::new(rows.div_ceil(8), 256), &[], &args)
+    }
+
+    /// Multiplies these tiles of each expert's weight rows, as the chunk's `nth` GEMM launch.
+    fn multiply(&self, stream: Stream, chunk: &Chunk<'_>, gemm: &Gemm, tiles: Range<usize>, nth: usize) -> Result<()> {
+        let (problem, at, base, matrix) = (&self.spec.problem, &self.workspace, chunk.workspace, &gemm.matrix);
         let (alpha, up_offset) = if problem.activation == Activation::Swiglu { (1.702, 1.0) } else { (1.0, 0.0) };
-        let [panels, factors, bias] = matrix.tile_bytes.map(|bytes| chunk.weights + (tiles.start * bytes) as u64);
-        GemmArgs {
-            panels: panels + matrix.panels,
-            factors: factors + matrix.factors,
-            bias: matrix.bias.map_or(0, |offset| bias + offset),
-            tokens: base + [at.tokens, at.intermediate][index],
-            token_scales: base + [at.token_scales, at.intermediate_scales][index],
-            tile_count: base + at.tile_count,
-            tiles: base + at.tiles,
-            token_of_row: base + at.token_of_row,
-            weight_of_row: if problem.doweight_stage1 { base + at.weight_of_row } else { 0 },
-            out: base + [at.intermediate, at.results][index],
-            out_scales: base + at.intermediate_scales,
-            partials: base + at.partials,
-            counters: base + at.counters,
-            tickets: base + at.tickets(index + tiles.start / at.slice_tiles),
-            row_tiles: tiles.len() as u32,
-            blocks: matrix.blocks as u32,
+        let [panels, factors, bias] = matrix.tile_bytes.map(|bytes| chunk.weights.at(tiles.start * bytes));
+        let [tokens, token_scales] = gemm.input.map(|offset| base.at(offset));
+        let args = GemmArgs {
+            panels: panels.at(matrix.panels),
+            factors: factors.at(matrix.factors),
+            bias: matrix.bias.map_or(Pointer::NULL, |offset| bias.at(offset)),
+            tokens,
+            token_scales,
+            tile_count: base.at(at.tile_count),
+            tiles: base.at(at.tiles),
+            token_of_row: base.at(at.token_of_row),
+            weight_of_row: if weighing_stage(problem).is_some() { base.at(at.weight_of_row) } else { Pointer::NULL },
+            out: base.at(gemm.output),
+            out_scales: base.at(at.intermediate_scales),
+            partials: base.at(at.partials),
+            counters: base.at(at.counters),
+            tickets: base.at(at.tickets(nth)),
+            row_tiles: tiles.len(),
+            blocks: matrix.blocks,
             limit: self.spec.limit(),
             alpha,
             up_offset,
-            expert_tiles: matrix.row_tiles as u32,
-            plane_rows: chunk.slots as u32,
-            padding: 0,
-        }
+            expert_tiles: matrix.row_tiles,
+            plane_rows: chunk.slots,
+        };
+        gemm.kernel.launch(stream, &gemm.geometry, &[], &args)
     }
 
-    fn combine(&self, chunk: &Chunk, tiles: &Range<usize>) -> (CombineArgs, Geometry) {
+    /// Weights and sums each token's results, in these tiles of columns.
+    fn combine(&self, stream: Stream, chunk: &Chunk<'_>, tiles: Range<usize>) -> Result<()> {
         let (problem, at) = (&self.spec.problem, &self.workspace);
         let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
-        // With CTAs enough to spare, a warp reads its routing once for several planes.
+        // Where there are more than enough CTAs, a warp reads its routing once for two planes.
         let planes_each = if chunk.tokens >= 8192 { 2 } else { 1 };
         let args = CombineArgs {
-            results: chunk.workspace + at.results,
-            row_of_slot: chunk.workspace + at.row_of_slot,
-            weights: if problem.doweight_stage1 { 0 } else { chunk.topk_weight },
-            out: chunk.out + 2 * columns.start as u64,
-            token_count: chunk.tokens as u32,
-            plane_rows: chunk.slots as u32,
-            out_chunks: (columns.len() / 8) as u32,
-            out_pitch: (problem.model_dim / 8) as u32,
-            planes_each: planes_each as u32,
-            padding: 0,
+            results: chunk.workspace.at(at.results),
+            row_of_slot: chunk.workspace.at(at.row_of_slot),
+            weights: if weighing_stage(problem).is_some() { Pointer::NULL } else { chunk.topk_weight },
+            out: chunk.out.at(2 * columns.start),
+            token_count: chunk.tokens,
+            plane_rows: chunk.slots,
+            out_chunks: columns.len() / 8,
+            out_pitch: problem.model_dim / 8,
+            planes_each,
         };
-        (args, Geometry::new((chunk.tokens * tiles.len().div_ceil(planes_each)).div_ceil(4), 128))
+        let warps = chunk.tokens * tiles.len().div_ceil(planes_each);
+        self.combine.launch(stream, &Geometry::new(warps.div_ceil(4), 128), &[], &args)
     }
 
-    /// # Safety
-    /// `chunk` must lie within operands that were checked against this plan.
-    unsafe fn launch(&self, stream: Stream, chunk: &Chunk, stages: Stages) -> Result<()> {
-        let ((prepare, geometry), at) = (self.prepare(chunk), &self.workspace);
-        let [gate_up, down] = self.matrices;
-        // SAFETY: the caller vouches for the operands, and `Workspace` sized each region for a chunk. The sort admits
-        // only ids of local experts, so no routing leads outside the weights.
-        unsafe {
-            let level = |codes: u64, scales: u64, rows: usize, matrix: Matrix, pitches: [usize; 2]| {
-                let [row_pitch, block_pitch] = pitches.map(|blocks| 8 * blocks as u32);
-                let (codes, scales) = (chunk.workspace + codes, chunk.workspace + scales);
-                let args = LevelArgs {
-                    codes,
-                    scales,
-                    rows: rows as u32,
-                    blocks: matrix.blocks as u32,
-                    row_pitch,
-                    block_pitch,
-                };
-                self.level
-                    .map_or(Ok(()), |level| level.launch(stream, &Geometry::new(rows.div_ceil(8), 256), &[], &args))
-            };
-            if prepare.tallies != 0 {
-                let sorters = Geometry { grid: [prepare.sorters as usize, 1], ..geometry };
-                self.prepare.launch(stream, &sorters, &[], &PrepareArgs { only_tallies: 1, ..prepare })?;
-            }
-            self.prepare.launch(stream, &geometry, &[], &prepare)?;
-            level(at.tokens, at.token_scales, chunk.tokens, gate_up, [gate_up.blocks, 1])?;
-            self.gemms[0].launch(stream, &self.geometries[0], &[], &self.gemm(chunk, 0, &(0..gate_up.row_tiles)))?;
-            if stages == Stages::First {
-                return Ok(());
-            }
-            level(at.intermediate, at.intermediate_scales, chunk.slots, down, [1, chunk.slots])?;
-            for first in (0..down.row_tiles).step_by(at.slice_tiles) {
-                let tiles = first..down.row_tiles.min(first + at.slice_tiles);
-                self.gemms[1].launch(stream, &self.geometries[1], &[], &self.gemm(chunk, 1, &tiles))?;
-                let (combine, geometry) = self.combine(chunk, &tiles);
-                self.combine.launch(stream, &geometry, &[], &combine)?;
-            }
+    /// The sort admits only the ids of local experts, so no routing leads a kernel outside the weights.
+    fn run_chunk(&self, stream: Stream, chunk: &Chunk<'_>, stages: Stages) -> Result<()> {
+        let (gate_up, down, slice_tiles) = (&self.gate_up, &self.down, self.workspace.slice_tiles);
+        self.prepare(stream, chunk)?;
+        self.rescale(stream, chunk, gate_up, chunk.tokens, [gate_up.matrix.blocks, 1])?;
+        self.multiply(stream, chunk, gate_up, 0..gate_up.matrix.row_tiles, 0)?;
+        if stages == Stages::First {
+            return Ok(());
+        }
+        self.rescale(stream, chunk, down, chunk.slots, [1, chunk.slots])?;
+        for (slice, first) in (0..down.matrix.row_tiles).step_by(slice_tiles).enumerate() {
+            let tiles = first..down.matrix.row_tiles.min(first + slice_tiles);
+            self.multiply(stream, chunk, down, tiles.clone(), 1 + slice)?;
+            self.combine(stream, chunk, tiles)?;
         }
         Ok(())
     }
 }
 
-impl MoePlan for Plan {
+impl Plan for MoePlan {
     fn workspace_bytes(&self) -> usize {
         self.workspace.bytes
     }
 
-    fn run(&self, stream: Stream, args: MoeArgs<'_>, stages: Stages) -> Result<()> {
-        let (problem, chunk_tokens) = (&self.spec.problem, self.workspace.chunk_tokens);
-        self.spec.check(&args, self.context.place(), self.workspace.bytes)?;
+    fn run(&self, stream: Stream, args: Args<'_>) -> Result<()> {
+        let Args::Moe(args, stages) = &args else { return Err(args.mismatch()) };
+        let (context, problem, chunk_tokens) = (self.context, &self.spec.problem, self.workspace.chunk_tokens);
+        self.spec.check(args, context.place(), self.workspace.bytes)?;
         let filter_name = if matches!(self.spec.filter, ExpertFilter::Mask(_)) { "expert_mask" } else { "expert_map" };
         for first in (0..problem.token).step_by(chunk_tokens) {
-            let (values_at, slots_at) = ((first * problem.model_dim * 2) as u64, (first * problem.topk * 4) as u64);
+            let (values_at, slots_at) = (first * problem.model_dim * 2, first * problem.topk * 4);
             let tokens = chunk_tokens.min(problem.token - first);
             let chunk = Chunk {
                 tokens,
                 slots: tokens * problem.topk,
-                x: aligned("x", args.x, 16)? + values_at,
-                topk_weight: aligned("topk_weight", args.topk_weight, 4)? + slots_at,
-                topk_ids: aligned("topk_ids", args.topk_ids, 4)? + slots_at,
-                out: aligned("out", args.out.as_mem(), 16)? + values_at,
-                filter: args.filter.map_or(Ok(0), |filter| aligned(filter_name, filter, 4))?,
-                weights: aligned("packed", args.weights, 16)?,
-                workspace: aligned("workspace", args.workspace.as_mem(), 16)?,
+                x: context.pointer("x", args.x, 16)?.at(values_at),
+                topk_weight: context.pointer("topk_weight", args.topk_weight, 4)?.at(slots_at),
+                topk_ids: context.pointer("topk_ids", args.topk_ids, 4)?.at(slots_at),
+                out: context.pointer("out", args.out.as_mem(), 16)?.at(values_at),
+                filter: context.pointer(filter_name, args.filter, 4)?,
+                weights: context.pointer("packed", args.weights, 16)?,
+                workspace: context.pointer("workspace", args.workspace.as_mem(), 16)?,
             };
-            // SAFETY: `check` proved each operand's place and size, and these tokens are among them.
-            unsafe { self.launch(stream, &chunk, stages) }?;
+            self.run_chunk(stream, &chunk, *stages)?;
         }
         Ok(())
     }

@@ -3,12 +3,10 @@
 //
 // Order    The sort is stable, so a slot's row, and with it the order of its sums, depends on the routing alone.
 //          Each sorter places its own run of the slots, and none waits for another. So it counts all the others' too,
-//          unless they are so many that a launch of the sorters alone, with `only_tallies`, has done that before.
+//          unless they are so many that a launch of the sorters alone, with `only_counts`, has done that before.
 // PDL      Nothing is touched before the wait.
 #include "routing.cuh"
 #include "tokens.cuh"
-
-enum Filter { NO_FILTER, MASK, MAP };
 
 struct Args {
   const void* x;
@@ -20,17 +18,16 @@ struct Args {
   Tile* tiles;
   u32* token_of_row;
   float* weight_of_row;
-  int* row_of_slot;  // -1 for a slot with no local expert
-  u32* counters;     // of split K and of tickets, cleared here
-  u32* tallies;      // [sorter][expert], or null
-  const u8* panels;  // the first GEMM's
+  int* row_of_slot;    // -1 for a slot with no local expert
+  u32* counters;       // of split K and of tickets, cleared here
+  u32* sorter_counts;  // [sorter][expert], or null
+  const u8* panels;    // the first GEMM's
   u32 token_count, columns, blocks, topk, experts;
   u32 filter_kind, filter_len;
   u32 tile_shift, granule;  // log2 of a tile's most rows; and the steps in which its cost rises, a power of two
   u32 sorters, counter_count;
-  u32 fetchers, fetches, panel_bytes, expert_panels, only_tallies;
+  u32 fetchers, fetches, panel_bytes, expert_panels, only_counts;
 };
-static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
 constexpr u32 THREADS = 256, WARPS = THREADS / 32, NO_EXPERT = ~0u;
 
@@ -61,7 +58,7 @@ INLINE void read_filter(const Args& args, int* local) {
 }
 
 INLINE u32 local_expert(const Args& args, const int* local, u32 id) {
-  return args.filter_kind == NO_FILTER ? id : id < args.filter_len ? local[id] : NO_EXPERT;
+  return args.filter_kind == UNFILTERED ? id : id < args.filter_len ? local[id] : NO_EXPERT;
 }
 
 // Gives each expert its rows and tiles, and turns each warp's count into the next row that it may fill.
@@ -85,9 +82,9 @@ INLINE void lay_out(const Args& args, u32* counts) {
       const u32 size = tiles == 1 ? rows : min(1 << args.tile_shift, (rows - 1) / tiles + args.granule & -args.granule);
       auto rows_in = [&](u32 i) { return min(size, rows - i * size); };
       for (u32 i = 0; i < tiles; i++) {
-        const u32 kin = (i ^ 1) < tiles ? Tile::kin_of(tiles, Tile::FIRST + i % 2, rows_in(i ^ 1))
-                                        : Tile::kin_of(tiles, Tile::ALONE, 0);
-        args.tiles[tile + i] = {expert, row + i * size, rows_in(i), kin};
+        const u32 pairing = (i ^ 1) < tiles ? Tile::pairing_of(tiles, Tile::FIRST + i % 2, rows_in(i ^ 1))
+                                            : Tile::pairing_of(tiles, Tile::ALONE, 0);
+        args.tiles[tile + i] = {expert, row + i * size, rows_in(i), pairing};
       }
     }
     tile += tiles;
@@ -99,22 +96,22 @@ INLINE void lay_out(const Args& args, u32* counts) {
   if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) *args.tile_count = tile;
 }
 
-INLINE void write_tally(const Args& args, const u32* counts) {
+INLINE void write_counts(const Args& args, const u32* counts) {
   ROLLED_FOR (u32 expert = threadIdx.x; expert < args.experts; expert += THREADS) {
     u32 rows = 0;
     UNROLLED_FOR (u32 warp = 0; warp < WARPS; warp++) rows += counts[(1 + warp) * args.experts + expert];
-    args.tallies[blockIdx.x * args.experts + expert] = rows;
+    args.sorter_counts[blockIdx.x * args.experts + expert] = rows;
   }
 }
 // Counts the slots before this sorter's and after them.
-INLINE void read_tallies(const Args& args, u32* counts) {
+INLINE void read_counts(const Args& args, u32* counts) {
   constexpr int IN_FLIGHT = 16;
   ROLLED_FOR (u32 expert = threadIdx.x; expert < args.experts; expert += THREADS) {
     u32 before = 0, after = 0;
     ROLLED_FOR (u32 first = 0; first < args.sorters; first += IN_FLIGHT) {
       u32 rows[IN_FLIGHT];
       UNROLLED_FOR (u32 i = 0; i < IN_FLIGHT; i++)
-        rows[i] = load_fresh_if(first + i < args.sorters, args.tallies + ((first + i) * args.experts + expert));
+        rows[i] = load_fresh_if(first + i < args.sorters, args.sorter_counts + ((first + i) * args.experts + expert));
       scheduling_fence();
       UNROLLED_FOR (u32 i = 0; i < IN_FLIGHT; i++)
         before += first + i < blockIdx.x ? rows[i] : 0, after += first + i > blockIdx.x ? rows[i] : 0;
@@ -146,17 +143,17 @@ INLINE void sort(const Args& args) {
   u32 id = id_of(own + lane, own_end);
   if (blockIdx.x == 0)
     for (u32 i = threadIdx.x; i < args.counter_count; i += THREADS) args.counters[i] = 0;
-  if (args.filter_kind != NO_FILTER) read_filter(args, local);
+  if (args.filter_kind != UNFILTERED) read_filter(args, local);
   __syncthreads();
   count.operator()<8>(1 + warp, own + lane, own_end, 32);
-  if (!args.tallies) {
+  if (!args.sorter_counts) {
     count.operator()<32>(0, threadIdx.x, min(first, slots), THREADS);
     count.operator()<32>(1 + WARPS, first + WARPS * per_warp + threadIdx.x, slots, THREADS);
-  } else if (!args.only_tallies) {
-    read_tallies(args, counts);
+  } else if (!args.only_counts) {
+    read_counts(args, counts);
   }
   __syncthreads();
-  if (args.only_tallies) return write_tally(args, counts);
+  if (args.only_counts) return write_counts(args, counts);
   lay_out(args, counts);
   __syncthreads();
 
@@ -181,7 +178,7 @@ INLINE void fetch_ahead(const Args& args, u32 fetcher) {
   const u32 panel = u64(index) * args.expert_panels / args.fetches;
   wait_for_previous_grid();
   const u32 id = index < args.fetches ? args.ids[index % slots] : NO_EXPERT;
-  if (args.filter_kind != NO_FILTER) read_filter(args, shared_at<int>(0)), __syncthreads();
+  if (args.filter_kind != UNFILTERED) read_filter(args, shared_at<int>(0)), __syncthreads();
   const u32 expert = local_expert(args, shared_at<int>(0), id);
   if (expert >= args.experts) return;
 #if __CUDA_ARCH__ >= 900

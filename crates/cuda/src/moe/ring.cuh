@@ -8,7 +8,7 @@ constexpr bool BIG = TOKENS > 32;
 constexpr u32 TOKEN_BYTES = TOKENS * BLOCK_BYTES, TOKEN_SCALE_BYTES = (TOKENS + 15) / 16 * 64;
 // With a stage come its tokens' scales, then those of FP8 weights. With an item come its factors, then its row scales.
 constexpr u32 SCALE_BYTES = ROW_SCALES ? 0 : TOKEN_SCALE_BYTES + 16;
-constexpr u32 SLOTS = STAGES + 2, FACTORS_AT = sizeof(Item), ROW_SCALES_AT = FACTORS_AT + (FORMAT == FP8 ? 0 : 1024);
+constexpr u32 SLOTS = STAGES + 2, FACTORS_AT = sizeof(Item), ROW_SCALES_AT = FACTORS_AT + (BLOCK_SCALES ? 0 : 1024);
 constexpr u32 SLOT_BYTES = ROW_SCALES_AT + (ROW_SCALES ? TOKEN_SCALE_BYTES : 0);
 constexpr u32 TOKENS_AT = 0, PANELS_AT = STAGES * TOKEN_BYTES, SCALES_AT = PANELS_AT + STAGES * PANEL_BYTES;
 constexpr u32 SLOTS_AT = SCALES_AT + STAGES * SCALE_BYTES, FINISH_AT = SLOTS_AT + SLOTS * SLOT_BYTES;

@@ -1,10 +1,11 @@
 // What both GEMMs of a MoE are given, and how their CTAs share the work out.
 //
-// An item is one tile of tokens times one tile of 256 weight rows. Items go by ticket: those that share weights then
-// start together, and find them in L2, and slower SMs take fewer. Tickets decide only where an item runs, and so change
-// no bit. In the first GEMM, items that would make a partial last round are instead cut along K into equal runs, which
-// go first, so that every SM streams weights to the end however few the tokens. The second GEMM's items are short, so
-// it draws for the one after next; or with small tiles, which memory paces, it goes round robin.
+// An item is one tile of tokens times one tile of 256 weight rows. A CTA gets its next item by drawing a ticket from an
+// atomic counter. Items that share weights then start together and find them in L2, and slower SMs take fewer items.
+// Tickets decide only where an item runs, and so change no bit. In the first GEMM, items that would make a partial last
+// round are instead cut along K into equal runs, which go first, so that every SM streams weights to the end however
+// few the tokens. The second GEMM's items are too short to hide the atomic's latency, so it draws each ticket one item
+// ahead. With small tiles, memory sets the pace of every SM alike, and it deals the items round robin instead.
 //
 // With RANKS = 2, a cluster takes two items at a time, in step. Two tiles of one expert take the same weights, which
 // then leave L2 once for both; a tile with no partner takes two tiles of weights. Their number must be even.
@@ -21,7 +22,7 @@ struct Args {
   const u32* tile_count;
   const Tile* tiles;
   const u32* token_of_row;
-  const float* weight_of_row;  // set only if routing weights apply before the activation
+  const float* weight_of_row;  // set only if one of the GEMMs applies the routing weights
   u8* out;  // planes, as in rows.cuh: `row_tiles` blocks of the intermediate, or tiles of 16-bit results
   float* out_scales;
   float4* partials;
@@ -29,9 +30,8 @@ struct Args {
   u32 row_tiles, blocks;          // tiles of weight rows that this launch takes from each expert, and K blocks
   float limit, alpha, up_offset;  // of gate * sigmoid(alpha * gate) * (up + up_offset)
   u32 expert_tiles;               // all the tiles that an expert has
-  u32 plane_rows, padding;
+  u32 plane_rows;
 };
-static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
 struct alignas(16) Item {
   Tile tile;

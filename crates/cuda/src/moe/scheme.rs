@@ -1,54 +1,12 @@
-//! The forms that weights and tokens take on their way into the MMAs.
+//! The forms that tokens take on their way into the MMAs.
 
-use tilehone_core::{ActivationFormat, BLOCK, Dtype, Libtype, MoeProblem, WeightFormat};
+use tilehone_core::{ActivationFormat, Dtype, Libtype, MoeProblem};
 
-use super::Config;
+use crate::formats::{Panels, Scaling};
 use crate::runtime::Source;
 
 /// The tallest tiles whose bf16 tokens go in two terms. Taller ones would lack the registers.
 const MOST_ROWS_IN_TWO_TERMS: usize = 32;
-
-/// How packed weights are stored; see `panel.cuh`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Panels {
-    pub format: WeightFormat,
-    pub folded: bool,
-}
-
-impl Panels {
-    /// Weight rows per panel.
-    pub const ROWS: usize = 256;
-
-    /// The forms that packing can choose for a format.
-    pub fn all(format: WeightFormat) -> impl Iterator<Item = Self> {
-        [true, false]
-            .into_iter()
-            .filter(move |&folded| !folded || format != WeightFormat::Fp8)
-            .map(move |folded| Self { format, folded })
-    }
-
-    /// An expert's panels in each GEMM: its tiles of rows, and its K blocks. The first has gate and up in each tile.
-    pub const fn counts(model_dim: usize, inter_dim: usize) -> [[usize; 2]; 2] {
-        let inter_blocks = inter_dim.div_ceil(BLOCK);
-        [[inter_blocks, model_dim.div_ceil(BLOCK)], [model_dim.div_ceil(Self::ROWS), inter_blocks]]
-    }
-
-    pub const fn bytes(self) -> usize {
-        match (self.format, self.folded) {
-            (WeightFormat::Fp8, _) | (WeightFormat::Mxfp8, true) => 32768,
-            (WeightFormat::Mxfp8, false) => 32768 + 1024,
-            (WeightFormat::Mxfp4, true) => 16384 + 512,
-            (WeightFormat::Mxfp4, false) => 16384 + 1024,
-        }
-    }
-
-    pub fn define(self, source: Source) -> Source {
-        source
-            .define("FORMAT", self.format as usize)
-            .define("FOLDED", self.folded)
-            .define("HOST_PANEL_BYTES", self.bytes())
-    }
-}
 
 /// A problem's arithmetic in one kernel; see `tokens.cuh`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -61,18 +19,19 @@ pub struct Scheme {
 }
 
 impl Scheme {
-    pub fn new(problem: &MoeProblem, folded: bool, config: &Config) -> Self {
-        let (MoeProblem { weights: format, activations, dtype, .. }, libtype) = (*problem, config.libtype);
+    /// The arithmetic of `libtype`'s kernel for tiles of `tile_rows` tokens.
+    pub fn new(problem: &MoeProblem, panels: Panels, libtype: Libtype, tile_rows: usize) -> Self {
+        let MoeProblem { activations, dtype, .. } = *problem;
         let in_bf16 = activations == ActivationFormat::Unquantized && dtype == Dtype::Bf16;
-        let two_terms = in_bf16 && folded && libtype == Libtype::Wgmma && config.tokens <= MOST_ROWS_IN_TWO_TERMS;
-        Self { panels: Panels { format, folded }, activations, dtype, libtype, two_terms }
+        let two_terms =
+            in_bf16 && panels.is_folded() && libtype == Libtype::Wgmma && tile_rows <= MOST_ROWS_IN_TWO_TERMS;
+        Self { panels, activations, dtype, libtype, two_terms }
     }
 
     /// Whether the MMAs are 16-bit. They are for unfolded scales too, which only bf16 can hold.
     pub fn wide(self) -> bool {
-        let unfolded = self.panels.format != WeightFormat::Fp8 && !self.panels.folded;
         let in_16_bits = self.activations == ActivationFormat::Unquantized && !self.two_terms;
-        self.libtype == Libtype::Mma || in_16_bits || unfolded
+        self.libtype == Libtype::Mma || in_16_bits || self.panels.scaling == Scaling::GroupScales
     }
 
     /// How many e4m3 values stand for one of a token's, if the MMAs are not wide.
@@ -87,13 +46,13 @@ impl Scheme {
 
     /// Whether `wgmma` takes the weights from registers.
     pub fn decodes(self) -> bool {
-        self.wide() || self.panels.format == WeightFormat::Mxfp4
+        self.wide() || !self.panels.is_native()
     }
 
     /// Defines the macros of `tokens.cuh`. The `mma` libtype encodes e4m3 in software on every card, so that what is
     /// tested on Hopper is what runs on sm_80.
     pub fn define_tokens(self, source: Source) -> Source {
-        let keeps_dtype = self.activations == ActivationFormat::Unquantized && self.panels.folded;
+        let keeps_dtype = self.activations == ActivationFormat::Unquantized && self.panels.is_folded();
         source
             .define("ACTIVATIONS", self.activations as usize)
             .define("DTYPE", self.dtype as usize)

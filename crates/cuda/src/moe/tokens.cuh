@@ -10,12 +10,11 @@
 #pragma once
 #include "quantize.cuh"
 
-enum Activations { AS_FP8, AS_MXFP8, AS_MXFP4, UNQUANTIZED };
-
+static_assert(ACTIVATIONS <= AS_UNQUANTIZED, "`store_block` must learn the new activation format");
 constexpr u32 BLOCK_PLANES = WIDE ? 2 : TERMS, BLOCK_BYTES = 128 * BLOCK_PLANES;
 constexpr bool HAS_TOKEN_SCALES = !WIDE || ACTIVATIONS == AS_FP8;
 constexpr float SECOND_TERM_LIFT = 16;  // what the first term leaves is at most a sixteenth of it
-static_assert(TERMS == 1 || (ACTIVATIONS == UNQUANTIZED && DTYPE == BF16 && !WIDE), "two terms hold only 8 bits");
+static_assert(TERMS == 1 || (ACTIVATIONS == AS_UNQUANTIZED && DTYPE == BF16 && !WIDE), "two terms hold only 8 bits");
 
 // Where a token's block goes: each 128 bytes of it lie `pitch` after the last, and their chunks are swizzled.
 struct Place {
@@ -44,7 +43,7 @@ INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) 
     const u32 exponent = mx_scale<false>(largest_in_eight_lanes(largest_of(v)));
     scale = e8m0_value(exponent);
     UNROLLED_FOR (int i = 0; i < 16; i++) v[i / 4][i % 4] *= power_of_two(127 - int(exponent));
-  } else if constexpr (ACTIVATIONS != UNQUANTIZED) {
+  } else if constexpr (ACTIVATIONS != AS_UNQUANTIZED) {
     constexpr bool FP4 = ACTIVATIONS == AS_MXFP4;
     constexpr int HEADROOM = FP4 ? 6 : 0;  // binades from e2m1's top up to e4m3's
     u32 scales[4];

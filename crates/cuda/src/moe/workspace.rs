@@ -2,9 +2,9 @@
 
 use tilehone_core::MoeProblem;
 
-use super::Scheme;
-use super::scheme::Panels;
+use super::scheme::Scheme;
 use crate::chip::Chip;
+use crate::formats::Panels;
 use crate::runtime::Regions;
 
 /// The most that a call uses, less room for the regions that do not grow with the tokens.
@@ -22,23 +22,23 @@ pub struct Workspace {
     pub chunk_tokens: usize,
     /// Tiles of output columns that the second GEMM and the sum take at a time.
     pub slice_tiles: usize,
-    pub tile_count: u64,
+    pub tile_count: usize,
     /// `parts` counters of split K, then one for each GEMM launch's tickets.
-    pub counters: u64,
+    pub counters: usize,
     /// Places for partial sums, and as many counters: one per CTA and per item that CTAs share.
     pub parts: usize,
-    pub tallies: u64,
-    pub tiles: u64,
-    pub token_of_row: u64,
-    pub weight_of_row: u64,
-    pub row_of_slot: u64,
-    pub intermediate: u64,
-    pub intermediate_scales: u64,
+    pub sorter_counts: usize,
+    pub tiles: usize,
+    pub token_of_row: usize,
+    pub weight_of_row: usize,
+    pub row_of_slot: usize,
+    pub intermediate: usize,
+    pub intermediate_scales: usize,
     /// The second GEMM's results. They take the place of the three regions below, which the first has done with.
-    pub results: u64,
-    pub tokens: u64,
-    pub token_scales: u64,
-    pub partials: u64,
+    pub results: usize,
+    pub tokens: usize,
+    pub token_scales: usize,
+    pub partials: usize,
     pub bytes: usize,
 }
 
@@ -63,7 +63,7 @@ impl Workspace {
 
         let mut regions = Regions::default();
         let (tile_count, counters) = (regions.take(4), regions.take(4 * (parts + MOST_GEMMS)));
-        let tallies = regions.take(4 * MOST_SORTERS * problem.expert);
+        let sorter_counts = regions.take(4 * MOST_SORTERS * problem.expert);
         let tiles = regions.take(16 * (slots / tile_rows + problem.expert));
         let [token_of_row, weight_of_row, row_of_slot] = [(); 3].map(|()| regions.take(4 * slots));
         let intermediate = regions.take(slots * inter_blocks * block_bytes);
@@ -79,7 +79,7 @@ impl Workspace {
             tile_count,
             counters,
             parts,
-            tallies,
+            sorter_counts,
             tiles,
             token_of_row,
             weight_of_row,
@@ -99,7 +99,7 @@ impl Workspace {
     }
 
     /// The counter that a chunk's `nth` GEMM launch draws its tickets from.
-    pub const fn tickets(&self, nth: usize) -> u64 {
-        self.counters + 4 * (self.parts + nth) as u64
+    pub const fn tickets(&self, nth: usize) -> usize {
+        self.counters + 4 * (self.parts + nth)
     }
 }

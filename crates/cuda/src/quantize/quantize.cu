@@ -1,11 +1,14 @@
 // The stand-alone quantiser, which also feeds `linear`. Eight lanes take 128 values of a row.
 // For 128x128 blocks a CTA takes one block; otherwise it takes 32 runs of 128, in the order of memory.
 //
-// Macros   SCHEME; IN_TYPE.
+// Macros   ELEMENT, SCALE, GROUP_ROWS and GROUP_COLUMNS, which describe the scheme; IN_TYPE.
 // PDL      The next grid is admitted at once, so that a GEMM can fill its ring with weights meanwhile.
 #include "quantize.cuh"
 
-enum Scheme { FP8_ROWS, FP8_BLOCKS, MXFP8, MXFP4 };
+constexpr bool IS_FP8 = ELEMENT == E4M3 && SCALE == SCALE_F32 && GROUP_COLUMNS == 128;
+constexpr bool FP8_ROWS = IS_FP8 && GROUP_ROWS == 1, FP8_BLOCKS = IS_FP8 && GROUP_ROWS == 128;
+constexpr bool IS_MX = (ELEMENT == E4M3 || ELEMENT == E2M1) && SCALE == SCALE_E8M0 && GROUP_ROWS * GROUP_COLUMNS == 32;
+static_assert(FP8_ROWS || FP8_BLOCKS || IS_MX, "this kernel does not know the scheme");
 
 struct Args {
   const void* x;
@@ -16,7 +19,6 @@ struct Args {
   u32 row_stride, group_stride;  // of the scales, in elements
   u32 blocks;                    // runs of 128 per row
 };
-static_assert(sizeof(Args) == ARGS_BYTES, "the host and the kernel disagree on Args");
 
 INLINE void load(Values& v, const Args& args, u32 row, u32 block) {
   const int count = row < args.rows ? args.columns - block * 128 : 0;
@@ -24,21 +26,21 @@ INLINE void load(Values& v, const Args& args, u32 row, u32 block) {
 }
 
 INLINE void store_codes(const Values& v, const Args& args, u32 row, u32 block) {
-  constexpr int PER_BYTE = SCHEME == MXFP4 ? 2 : 1, BYTES = 4 / PER_BYTE;
+  constexpr int PER_BYTE = ELEMENT == E2M1 ? 2 : 1, BYTES = 4 / PER_BYTE;
   const u32 row_bytes = (args.code_columns + PER_BYTE - 1) / PER_BYTE;
   if (row >= args.rows) return;
   UNROLLED_FOR (int group = 0; group < 4; group++) {
     const u32 at = (block * 128 + 32 * group + threadIdx.x % 8 * 4) / PER_BYTE;
     u8* to = args.codes + u64(row) * row_bytes + at;
     u32 codes = 0;
-    if (SCHEME == MXFP4)
+    if (ELEMENT == E2M1)
       UNROLLED_FOR (int i = 0; i < 4; i++) codes |= e2m1_code(v[group][i]) << 4 * i;
     else codes = e4m3_codes(v[group]);
     if (row_bytes % BYTES) {
       UNROLLED_FOR (int i = 0; i < BYTES; i++)
         if (at + i < row_bytes) to[i] = codes >> 8 * i;
     } else if (at < row_bytes) {
-      if (SCHEME == MXFP4) *reinterpret_cast<u16*>(to) = codes;
+      if (ELEMENT == E2M1) *reinterpret_cast<u16*>(to) = codes;
       else *reinterpret_cast<u32*>(to) = codes;
     }
   }
@@ -62,19 +64,19 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   admit_next_grid();
   const u32 run = blockIdx.x * 32 + threadIdx.x / 8, row = run / args.blocks, block = run % args.blocks;
   wait_for_previous_grid();
-  if (SCHEME == FP8_BLOCKS) return quantize_block(args);
+  if (FP8_BLOCKS) return quantize_block(args);
 
   const u64 scales_at = u64(row) * args.row_stride;
   const bool writes_scales = threadIdx.x % 8 == 0 && row < args.rows;
   Values v;
   load(v, args, row, block);
-  if (SCHEME == FP8_ROWS) {
+  if (FP8_ROWS) {
     const float scale = fp8_scale(largest_in_eight_lanes(largest_of(v)));
     if (writes_scales) static_cast<float*>(args.scales)[scales_at + u64(block) * args.group_stride] = scale;
     divide(v, scale);
   } else {
     u32 scales[4];
-    scale_groups<SCHEME == MXFP4>(v, scales);
+    scale_groups<ELEMENT == E2M1>(v, scales);
     UNROLLED_FOR (u32 i = 0; i < 4; i++)
       if (writes_scales && (4 * block + i) * 32 < args.columns)
         static_cast<u8*>(args.scales)[scales_at + 4 * block + i] = scales[i];

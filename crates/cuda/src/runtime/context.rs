@@ -1,4 +1,4 @@
-//! A device's primary context, which PyTorch shares, with its memory and streams.
+//! A device's primary context, which PyTorch shares.
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
@@ -7,13 +7,10 @@ use std::ptr;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
-use tilehone_core::{
-    Buffer, DeviceMemory, DeviceSpan, Error, Mem, MemMut, Place, Queue, Result, Stream, Target, device_span,
-    foreign_stream,
-};
+use tilehone_core::{Error, Place, Result, Stream, Target};
 
 use super::cache::Cache;
-use super::{Function, Source};
+use super::source::SourceId;
 use crate::chip::{Chip, gfx_name};
 
 const HOW_TO_GET: &str = "install NVIDIA's driver 580 or later (in a container, pass the GPU through), or use the CPU";
@@ -76,7 +73,8 @@ pub fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
-type Slot = Arc<Mutex<Option<Function>>>;
+/// The `CUfunction` of a kernel, once a thread has loaded it.
+type Slot = Arc<Mutex<Option<usize>>>;
 
 /// Lives as long as the process, as do the modules loaded into it.
 pub struct Context {
@@ -88,9 +86,8 @@ pub struct Context {
     pub l2_bytes: usize,
     pub memory_bytes: usize,
     pub(super) shared_limit: usize,
-    cache: Option<Cache>,
-    #[allow(clippy::type_complexity)]
-    functions: Mutex<HashMap<(&'static str, Vec<(&'static str, usize)>), Slot>>,
+    pub(super) cache: Option<Cache>,
+    pub(super) functions: Mutex<HashMap<SourceId, Slot>>,
 }
 
 /// Keeps a context current on this thread, and puts the caller's back afterwards.
@@ -103,6 +100,18 @@ impl Drop for Current {
             unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
         }
     }
+}
+
+/// A green context confines its owner's work to some of the SMs, which work in the primary context would leave.
+fn refuse_green_context() -> Result<()> {
+    let mut green = ptr::null_mut();
+    // SAFETY: the pointer is valid, and the null stream stands for the thread's current context, which exists.
+    let asked = unsafe { call!(cuStreamGetGreenCtx(ptr::null_mut(), &mut green)) };
+    if asked.is_ok() && !green.is_null() {
+        let problem = "a green context is current, but tilehone runs in the GPU's primary context and would leave it";
+        return Err(Error::Device(problem.into()));
+    }
+    Ok(())
 }
 
 impl Context {
@@ -166,6 +175,9 @@ impl Context {
         unsafe {
             call!(cuCtxGetCurrent(&mut current))?;
             let differs = current as usize != self.raw;
+            if differs && !current.is_null() {
+                refuse_green_context()?;
+            }
             if differs {
                 call!(cuCtxPushCurrent_v2(self.raw as sys::CUcontext))?;
             }
@@ -184,180 +196,23 @@ impl Context {
         exchange().and(result)
     }
 
-    /// The kernel, compiled and loaded by the first thread that asks for it.
-    pub fn function(&'static self, source: &Source) -> Result<Function> {
-        let slot =
-            self.functions.lock().unwrap_or_else(PoisonError::into_inner).entry(source.id()).or_default().clone();
-        let mut slot = slot.lock().unwrap_or_else(PoisonError::into_inner);
-        match *slot {
-            Some(function) => Ok(function),
-            None => Ok(*slot.insert(Function::load(
-                self,
-                &source.binary(self.chip.arch, self.cache.as_ref())?,
-                &source.entry_point(),
-            )?)),
-        }
-    }
-
-    /// Several kernels, of which those not yet loaded are compiled side by side.
-    pub fn functions(&'static self, sources: &[Source]) -> Result<Vec<Function>> {
-        let is_new = |source: &&Source| {
-            !self.functions.lock().unwrap_or_else(PoisonError::into_inner).contains_key(&source.id())
-        };
-        std::thread::scope(|scope| {
-            for source in sources.iter().filter(is_new).skip(1) {
-                // Where no thread can start, the loop below compiles it.
-                let _ = std::thread::Builder::new().spawn_scoped(scope, || self.function(source));
-            }
-            sources.iter().map(|source| self.function(source)).collect()
-        })
-    }
-
-    pub fn alloc(&'static self, len: usize) -> Result<Buffer> {
-        let _current = self.enter()?;
-        let mut address = 0;
-        // SAFETY: the pointer is valid.
-        unsafe { call!(cuMemAlloc_v2(&mut address, len.max(1))) }.map_err(|error| match error {
-            Error::OutOfMemory(_) => Error::OutOfMemory(format!("cannot allocate {len} bytes on {}", self.place())),
-            other => other,
-        })?;
-        Ok(Buffer::device(Box::new(Allocation { context: self, address, len })))
-    }
-
-    pub fn upload(&self, from: &[u8], to: &MemMut<'_>) -> Result<()> {
-        to.as_mem().expect("the upload's destination", self.place(), from.len())?;
-        let _current = self.enter()?;
-        if !from.is_empty() {
-            // SAFETY: both sides hold `from.len()` bytes.
-            unsafe { call!(cuMemcpyHtoD_v2(to.as_mem().address(), from.as_ptr().cast(), from.len())) }?;
-        }
-        // A copy from pageable memory may return before it lands.
-        self.synchronize(Stream::DEFAULT)
-    }
-
-    pub fn download(&self, from: Mem<'_>, to: &mut [u8]) -> Result<()> {
-        from.expect("the download's source", self.place(), to.len())?;
-        let _current = self.enter()?;
-        if to.is_empty() {
-            return Ok(());
-        }
-        // SAFETY: both sides hold `to.len()` bytes, and the call returns once they are copied.
-        unsafe { call!(cuMemcpyDtoH_v2(to.as_mut_ptr().cast(), from.address(), to.len())) }
-    }
-
-    /// # Safety
-    /// `to` must lead to `len` writable bytes that outlive the work on `stream`.
-    pub unsafe fn fill(&self, stream: Stream, to: u64, len: usize, byte: u8) -> Result<()> {
-        let _current = self.enter()?;
-        // SAFETY: the caller vouches for the range.
-        if len == 0 { Ok(()) } else { unsafe { call!(cuMemsetD8Async(to, byte, len, handle(stream))) } }
-    }
-
-    /// Copies `rows` rows of `width` bytes. Each side is an address and the bytes between its rows.
-    ///
-    /// # Safety
-    /// Both sides must cover those rows, and outlive the work on `stream`.
-    pub unsafe fn copy_rows(
-        &self,
-        stream: Stream,
-        from: (u64, usize),
-        to: (u64, usize),
-        width: usize,
-        rows: usize,
-    ) -> Result<()> {
-        let _current = self.enter()?;
-        let copy = sys::CUDA_MEMCPY2D {
-            srcXInBytes: 0,
-            srcY: 0,
-            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
-            srcHost: ptr::null(),
-            srcDevice: from.0,
-            srcArray: ptr::null_mut(),
-            srcPitch: from.1.max(width),
-            dstXInBytes: 0,
-            dstY: 0,
-            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_DEVICE,
-            dstHost: ptr::null_mut(),
-            dstDevice: to.0,
-            dstArray: ptr::null_mut(),
-            dstPitch: to.1.max(width),
-            WidthInBytes: width,
-            Height: rows,
-        };
-        // SAFETY: the caller vouches for both ranges.
-        unsafe { call!(cuMemcpy2DAsync_v2(&copy, handle(stream))) }
-    }
-
-    /// Copies contiguous rows of `width` bytes into rows of `pitch`, and zeroes the rest of each.
-    ///
-    /// # Safety
-    /// As for [`Context::copy_rows`].
-    pub unsafe fn pad_rows(
-        &self,
-        stream: Stream,
-        from: u64,
-        to: u64,
-        width: usize,
-        pitch: usize,
-        rows: usize,
-    ) -> Result<()> {
-        // SAFETY: the caller vouches for both ranges.
-        unsafe {
-            self.fill(stream, to, if pitch > width { rows * pitch } else { 0 }, 0)?;
-            self.copy_rows(stream, (from, width), (to, pitch), width, rows)
-        }
-    }
-
     pub fn synchronize(&self, stream: Stream) -> Result<()> {
         let _current = self.enter()?;
         // SAFETY: whoever made the `Stream` vouched for it.
         unsafe { call!(cuStreamSynchronize(handle(stream))) }
     }
 
-    pub fn new_stream(&'static self) -> Result<OwnedStream> {
+    /// A stream that is never destroyed, unless the caller does so.
+    ///
+    /// # Safety
+    /// As for [`Stream::from_handle`].
+    pub unsafe fn new_stream(&self) -> Result<Stream> {
         let _current = self.enter()?;
         let mut raw = ptr::null_mut();
-        // SAFETY: the pointer is valid.
-        unsafe { call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
-        Ok(OwnedStream { context: self, stream: foreign_stream(raw as usize) })
-    }
-}
-
-struct Allocation {
-    context: &'static Context,
-    address: u64,
-    len: usize,
-}
-
-impl DeviceMemory for Allocation {
-    fn span(&self) -> DeviceSpan<'_> {
-        device_span(self.context.ordinal, self.address, self.len)
-    }
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        let _current = self.context.enter();
-        // SAFETY: the allocation is ours, and the driver waits for the work that still uses it.
-        unsafe { sys::cuMemFree_v2(self.address) };
-    }
-}
-
-pub struct OwnedStream {
-    context: &'static Context,
-    stream: Stream,
-}
-
-impl Queue for OwnedStream {
-    fn stream(&self) -> Stream {
-        self.stream
-    }
-}
-
-impl Drop for OwnedStream {
-    fn drop(&mut self) {
-        let _current = self.context.enter();
-        // SAFETY: the stream is ours, and the driver lets its work finish.
-        unsafe { sys::cuStreamDestroy_v2(handle(self.stream)) };
+        // SAFETY: the pointer is valid, the stream is live, and the caller vouches for the rest.
+        unsafe {
+            call!(cuStreamCreate(&mut raw, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32))?;
+            Ok(Stream::from_handle(raw as usize))
+        }
     }
 }

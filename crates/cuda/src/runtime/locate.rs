@@ -1,6 +1,7 @@
 //! Finds NVIDIA's libraries: in a pip install, a toolkit, or the system's paths.
 #![allow(unsafe_code)]
 
+use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::{env, fs};
@@ -40,7 +41,7 @@ fn sites() -> Vec<PathBuf> {
 }
 
 /// Where `lib{stem}.so` may be, best first: CUDA 13 before 12, and a bare name last, for the system's loader.
-/// `package` is its folder in a pip install of CUDA 12.
+/// What CUDA 13 makes cannot run on a driver for CUDA 12, so beside one it is passed over. `package` is its folder in a pip install of CUDA 12.
 pub fn candidates(stem: &str, package: &str) -> Vec<PathBuf> {
     let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let mut folders: Vec<_> = sites()
@@ -53,7 +54,20 @@ pub fn candidates(stem: &str, package: &str) -> Vec<PathBuf> {
         let present: Vec<_> = folders.iter().map(|folder| folder.join(&name)).filter(|path| path.exists()).collect();
         present.into_iter().chain([PathBuf::from(name)])
     };
-    of_version(13).chain(of_version(12)).collect()
+    let newest = driver_major().unwrap_or(13).min(13);
+    (12..=newest).rev().flat_map(of_version).collect()
+}
+
+/// The major version of CUDA that the driver supports, if there is a driver. This does not start it.
+pub fn driver_major() -> Option<c_int> {
+    let mut version = 0;
+    // SAFETY: this is the signature in cuda.h, and the pointer is valid.
+    let status = unsafe {
+        let library = open(Path::new("libcuda.so.1"))?;
+        library.get::<unsafe extern "C" fn(&mut c_int) -> c_int>("cuDriverGetVersion").ok()?(&mut version)
+    };
+    // The toolkit's stub of the driver reports an error or no version.
+    (status == 0 && version > 0).then_some(version / 1000)
 }
 
 /// Loads a library for good, so that later loads by its bare name find it.

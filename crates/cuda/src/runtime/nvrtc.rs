@@ -13,6 +13,8 @@ use super::locate;
 
 const HOW_TO_GET: &str = "install it with `pip install nvidia-cuda-nvrtc==13.0.88`, or set CUDA_HOME to a CUDA 13 \
                           toolkit or TILEHONE_NVRTC to libnvrtc.so.13";
+const HOW_TO_GET_12: &str = "this driver is for CUDA 12, and cannot run what NVRTC 13 makes: install driver 580 or later, \
+                             or NVRTC 12 with `pip install nvidia-cuda-nvrtc-cu12`";
 /// Older compilers lack some of the PTX that the kernels use, or schedule `wgmma` badly.
 const OLDEST: (c_int, c_int) = (12, 8);
 
@@ -60,10 +62,8 @@ fn find() -> Result<Nvrtc> {
             (if path.is_dir() { locate::starting_with(&path, "libnvrtc.so") } else { vec![path] }, missing)
         }
     };
-    paths
-        .iter()
-        .find_map(|path| Nvrtc::load(path))
-        .ok_or_else(|| Error::Unavailable(format!("{missing}; {HOW_TO_GET}")))
+    let advice = if locate::driver_major() == Some(12) { HOW_TO_GET_12 } else { HOW_TO_GET };
+    paths.iter().find_map(|path| Nvrtc::load(path)).ok_or_else(|| Error::Unavailable(format!("{missing}; {advice}")))
 }
 
 fn c_string(text: &str) -> Result<CString> {

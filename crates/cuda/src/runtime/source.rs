@@ -1,11 +1,13 @@
 //! A kernel's source with its macros, and the way from there to a cubin.
 
+use std::any::type_name;
 use std::env;
 use std::sync::{LazyLock, Once};
 
 use sha2::{Digest, Sha256};
-use tilehone_core::{Error, Result};
+use tilehone_core::{ActivationFormat, Dtype, Element, Error, Result, Scale, WeightFormat};
 
+use super::args::{Declaration, Field, declare_enum};
 use super::cache::Cache;
 use super::nvrtc::{self, Binary};
 use super::wgmma_widths;
@@ -21,6 +23,18 @@ macro_rules! headers {
 }
 
 static WGMMA_WIDTHS: LazyLock<String> = LazyLock::new(wgmma_widths::header);
+/// The enums of `tilehone_core` that kernels see.
+static ENUMS: LazyLock<String> = LazyLock::new(|| {
+    [
+        declare_enum("Dtype", "", &Dtype::ALL),
+        declare_enum("Element", "", &Element::ALL),
+        declare_enum("Scale", "SCALE_", &Scale::ALL),
+        declare_enum("Activations", "AS_", &ActivationFormat::ALL),
+        declare_enum("Format", "", &WeightFormat::ALL),
+        format!("constexpr int FORMAT_COUNT = {};\n", WeightFormat::ALL.len()),
+    ]
+    .concat()
+});
 static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
     let mut headers = Vec::from(headers![
         "include" / "prelude.cuh",
@@ -36,7 +50,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "gemm" / "tile_walk.cuh",
         "gemm" / "tile_load.cuh",
         "gemm" / "tile_store.cuh",
-        "moe" / "panel.cuh",
+        "formats" / "panel.cuh",
         "moe" / "tokens.cuh",
         "moe" / "routing.cuh",
         "moe" / "schedule.cuh",
@@ -45,7 +59,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "moe" / "gather.cuh",
         "moe" / "feed.cuh",
         "moe" / "rows.cuh",
-        "moe" / "seat.cuh",
+        "moe" / "consumer.cuh",
         "moe" / "decoded.cuh",
     ]);
     headers.push(("wgmma_widths.cuh", WGMMA_WIDTHS.as_str()));
@@ -60,12 +74,25 @@ pub struct Source {
     name: &'static str,
     text: &'static str,
     macros: Vec<(&'static str, usize)>,
+    /// The text of `decoder.cuh`, for a kernel that reads packed experts.
+    decoder: &'static str,
+    pub(super) args_type: &'static str,
+    declare_args: fn(&str, &mut Declaration),
 }
 
+/// Tells an instance from all others in the process.
+pub type SourceId = (&'static str, Vec<(&'static str, usize)>);
+
 impl Source {
-    /// `A` is the kernel's argument struct, whose size the kernel asserts.
-    pub fn new<A>(name: &'static str, text: &'static str) -> Self {
-        Self { name, text, macros: vec![("ARGS_BYTES", size_of::<A>())] }
+    /// `A` is the twin of the kernel's `Args`. The kernel compiles only if every field has the same name, offset and size.
+    pub fn new<A: Field>(name: &'static str, text: &'static str) -> Self {
+        Self { name, text, macros: Vec::new(), decoder: "", args_type: type_name::<A>(), declare_args: A::declare }
+    }
+
+    /// Gives the kernel the decoder of `format`.
+    #[must_use]
+    pub fn decoding(self, format: WeightFormat, decoder: &'static str) -> Self {
+        Self { decoder, ..self }.define("FORMAT", format as usize)
     }
 
     #[must_use]
@@ -74,8 +101,7 @@ impl Source {
         self
     }
 
-    /// Tells this instance from all others in the process.
-    pub fn id(&self) -> (&'static str, Vec<(&'static str, usize)>) {
+    pub fn id(&self) -> SourceId {
         (self.name, self.macros.clone())
     }
 
@@ -94,8 +120,15 @@ impl Source {
         options
     }
 
+    /// The text with the assertions on its arguments, and the headers that are this instance's own.
+    fn texts(&self) -> [String; 3] {
+        let mut args = Declaration::default();
+        (self.declare_args)("", &mut args);
+        [format!("{}{}", self.text, args.assertions()), format!("{}{}", *ENUMS, args.enums), self.decoder.into()]
+    }
+
     fn key(&self, options: &[String]) -> String {
-        let hash = HEADERS_HASH.clone().chain_update(self.text).chain_update(options.join(" ")).finalize();
+        let hash = HEADERS_HASH.clone().chain_update(self.texts().concat()).chain_update(options.join(" ")).finalize();
         hash[..16].iter().fold(format!("{}-", self.name), |key, byte| format!("{key}{byte:02x}"))
     }
 
@@ -128,7 +161,9 @@ impl Source {
         if let Some(binary) = cached() {
             return Ok((binary, None));
         }
-        let binary = compiler.compile(self.name, self.text, &HEADERS, &options)?;
+        let [text, enums, decoder] = self.texts();
+        let headers = [&HEADERS[..], &[("enums.cuh", &enums), ("decoder.cuh", &decoder)]].concat();
+        let binary = compiler.compile(self.name, &text, &headers, &options)?;
         if let Some(complaint) = binary.complaints().first().filter(|_| compiler.version != TESTED_NVRTC) {
             let (name, version) = (self.name, &compiler.version);
             tracing::warn!(

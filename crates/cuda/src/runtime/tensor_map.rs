@@ -6,14 +6,14 @@ use cudarc::driver::sys::{
 };
 use tilehone_core::Result;
 
-use super::Context;
 use super::context::call;
+use super::{Context, Pointer};
 
 pub type TensorMap = sys::CUtensorMap;
 
 /// TMA only moves elements, so their size is all that matters.
 #[derive(Debug, Clone, Copy)]
-pub enum Element {
+pub enum Unit {
     Byte,
     Half,
     Word,
@@ -22,8 +22,8 @@ pub enum Element {
 /// A tensor and the box that one copy moves, innermost axis first. Loads fill zeros outside it, and stores clip.
 #[derive(Debug, Clone, Copy)]
 pub struct TensorView<'a> {
-    pub address: u64,
-    pub element: Element,
+    pub address: Pointer<'a>,
+    pub element: Unit,
     pub sizes: &'a [usize],
     /// Bytes per step of each axis but the first; multiples of 16.
     pub strides: &'a [usize],
@@ -40,9 +40,9 @@ impl TensorView<'_> {
             std::array::from_fn(|i| convert(values.get(i).copied().unwrap_or(1)))
         }
         let element = match self.element {
-            Element::Byte => Type::CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            Element::Half => Type::CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            Element::Word => Type::CU_TENSOR_MAP_DATA_TYPE_UINT32,
+            Unit::Byte => Type::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            Unit::Half => Type::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            Unit::Word => Type::CU_TENSOR_MAP_DATA_TYPE_UINT32,
         };
         let swizzle = match self.swizzle {
             64 => Swizzle::CU_TENSOR_MAP_SWIZZLE_64B,
@@ -62,7 +62,7 @@ impl TensorView<'_> {
                 &mut map,
                 element,
                 self.sizes.len() as u32,
-                self.address as *mut _,
+                self.address.covering(1) as *mut _,
                 padded(self.sizes, |size| size as u64).as_ptr(),
                 padded(self.strides, |stride| stride as u64).as_ptr(),
                 padded(self.box_sizes, |size| size as u32).as_ptr(),

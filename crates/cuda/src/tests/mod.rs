@@ -36,7 +36,7 @@ fn moe(weights: WeightFormat, activations: ActivationFormat) -> MoeProblem {
 
 /// Kimi K2.5's experts in every pairing of weights and activations.
 fn schemes() -> Vec<MoeProblem> {
-    let formats = [WeightFormat::Fp8, WeightFormat::Mxfp4, WeightFormat::Mxfp8].into_iter();
+    let formats = WeightFormat::ALL.into_iter();
     formats
         .flat_map(|weights| weights.activations().iter().map(move |&activations| moe(weights, activations)))
         .collect()

@@ -2,18 +2,18 @@
 
 use proptest::prelude::*;
 use proptest::sample::select;
-use sha2::{Digest, Sha256};
 use tilehone_core::{
-    ActivationFormat, Dtype, ExpertLayout, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem,
-    Target, WeightFormat, WeightLayout,
+    ActivationFormat, Dtype, ExpertLayout, ExpertShape, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem,
+    Problem, Spec, Target, WeightFormat, WeightLayout, kernel_id,
 };
 use tilehone_tables::Tables;
 
 use super::{chip, h100, moe, schemes};
 use crate::chip::SHARED_LIMIT;
+use crate::formats::Panels;
 use crate::gemm::{self, Staging, stream, tile_shapes};
+use crate::moe::pack;
 use crate::moe::workspace::Workspace;
-use crate::moe::{Scheme, pack};
 use crate::{catalog, moe as fused};
 
 /// Sizes from 1 to 2^bits, as likely to be small as large.
@@ -36,22 +36,21 @@ fn moe_problem() -> impl Strategy<Value = MoeProblem> {
     })
 }
 
+/// Every scheme, in every form that packing can choose.
+fn forms() -> impl Iterator<Item = (MoeProblem, Panels)> {
+    schemes().into_iter().flat_map(|problem| Panels::all(problem.weights).map(move |panels| (problem, panels)))
+}
+
 #[test]
 fn every_name_is_unique_and_parses_back() {
     let entries = catalog().entries();
     let names: std::collections::HashSet<_> = entries.iter().map(|entry| &entry.name).collect();
     assert_eq!(names.len(), entries.len());
+    assert!(entries.is_sorted_by(|one, next| kernel_id(&one.name) < kernel_id(&next.name)), "two names share an id");
     for entry in entries {
         assert_eq!(catalog().entry(&entry.name).as_ref(), Some(entry));
         assert_eq!(Libtype::of_kernel(&entry.name), Some(entry.libtype));
     }
-}
-
-#[test]
-fn the_kernels_that_stored_tables_name_keep_their_ids() {
-    let names: Vec<_> = catalog().entries()[..1704].iter().map(|entry| entry.name.as_str()).collect();
-    assert_eq!([names[1295], names[1309]], ["cublaslt_blockscale", "mma_moe2_64x256"]);
-    assert_eq!(Sha256::digest(names.join(" "))[..8], 0xc453_3ad1_4799_a5ca_u64.to_be_bytes());
 }
 
 #[test]
@@ -84,7 +83,7 @@ fn cublaslt_suits_only_calls_that_it_need_not_copy() {
         with(143, values),
         with(144, GemmInput::row_major(&problem(144))),
     ];
-    let suited = |name: &str| calls.map(|call| catalog().suits(&call, &name.parse().unwrap()));
+    let suited = |name: &str| calls.map(|call| catalog().suits(&Spec::Gemm(call), &name.parse().unwrap()));
     assert_eq!(suited("cublaslt_blockscale"), [true, true, false, false]);
     assert_eq!(suited("mma_gemm_8x32_t8_split8"), [true; 4]);
 }
@@ -139,40 +138,55 @@ fn nearly_every_shipped_gemm_row_has_its_shape_among_the_candidates() {
 
 #[test]
 fn every_ring_fits_shared_memory() {
-    for shape in tile_shapes::all() {
+    for shape in tile_shapes::SHAPES {
         assert!(shape.shared_bytes(false) <= SHARED_LIMIT, "{shape:?}");
     }
-    for (config, problem) in
-        fused::REGISTRY.configs.iter().flat_map(|config| schemes().into_iter().map(move |p| (config, p)))
+    for (config, (problem, panels)) in
+        fused::REGISTRY.configs.iter().flat_map(|config| forms().map(move |form| (config, form)))
     {
-        for folded in [false, problem.weights != WeightFormat::Fp8] {
-            let scheme = Scheme::new(&problem, folded, config);
-            assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");
-            assert!(config.geometry(chip(), &problem, scheme).shared_bytes <= SHARED_LIMIT);
-        }
+        let scheme = config.scheme(&problem, panels);
+        assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");
+        assert!(config.geometry(chip(), &problem, scheme).shared_bytes <= SHARED_LIMIT);
     }
 }
 
 #[test]
 fn only_bf16_tokens_in_small_tiles_of_folded_weights_go_in_two_terms() {
-    let terms = |problem: &MoeProblem, folded| {
-        let firsts = fused::REGISTRY.configs.iter().filter(|config| config.stage == 1);
-        firsts.map(|config| Scheme::new(problem, folded, config).terms()).collect::<Vec<_>>()
+    let terms = |problem: &MoeProblem, panels| {
+        fused::Pair::all().map(|pair| pair.gate_up.scheme(problem, panels).terms()).collect::<Vec<_>>()
     };
-    for problem in schemes() {
-        let in_16_bits = problem.activations == ActivationFormat::Unquantized;
-        assert_eq!(terms(&problem, true), if in_16_bits { [2, 2, 2, 1, 1, 1, 1] } else { [1; 7] });
-        assert_eq!(terms(&problem, false), [1; 7]);
-        assert_eq!(terms(&MoeProblem { dtype: Dtype::F16, ..problem }, true), [1; 7]);
+    for (problem, panels) in forms() {
+        let in_two = problem.activations == ActivationFormat::Unquantized && panels.is_folded();
+        assert_eq!(terms(&problem, panels), if in_two { [2, 2, 2, 1, 1, 1, 1] } else { [1; 7] });
+        assert_eq!(terms(&MoeProblem { dtype: Dtype::F16, ..problem }, panels), [1; 7]);
+    }
+}
+
+#[test]
+fn the_released_layouts_of_packed_experts_are_still_taken() {
+    for (format, folded, bytes) in [
+        (WeightFormat::Fp8, false, 114103808),
+        (WeightFormat::Mxfp8, true, 114554880),
+        (WeightFormat::Mxfp8, false, 118103040),
+        (WeightFormat::Mxfp4, true, 59558400),
+        (WeightFormat::Mxfp4, false, 61332480),
+    ] {
+        let shape = ExpertShape { expert: 33, model_dim: 2880, inter_dim: 360, format };
+        let layout = ExpertLayout { shape, bias1: true, bias2: true, folded, bytes };
+        assert_eq!(pack::panels_of(&layout).map(Panels::is_folded), Ok(folded), "{layout:?}");
     }
 }
 
 #[test]
 fn packed_experts_take_at_most_a_twentieth_more_than_the_checkpoint() {
-    for (problem, folded) in schemes().into_iter().flat_map(|problem| [(problem, false), (problem, true)]) {
+    for (problem, panels) in forms() {
         let glm = MoeProblem { model_dim: 6144, inter_dim: 512, expert: 257, ..problem };
         for shape in [moe(problem.weights, problem.activations).expert_shape(), glm.expert_shape()] {
-            let bytes = pack::arrange(&ExpertLayout { shape, bias1: false, bias2: false, folded, bytes: 0 }).1;
+            let bytes = pack::arrange(
+                &ExpertLayout { shape, bias1: false, bias2: false, folded: panels.is_folded(), bytes: 0 },
+                panels,
+            )
+            .1;
             assert!(bytes * 100 <= shape.expert * shape.expert_bytes() * 105, "{shape:?}");
         }
     }
@@ -188,14 +202,14 @@ proptest! {
     ) {
         let (shape, (layout, geometry)) = (config.shape, config.layout(chip(), (m, n, k_blocks), quantizes));
         let clusters = geometry.grid[0] / shape.split;
-        prop_assert!((layout.tiles * layout.rows) as usize >= n && geometry.grid[1] * shape.tokens >= m);
-        prop_assert!(layout.steps as usize * shape.blocks * shape.split >= k_blocks);
-        prop_assert!((1..=layout.tiles as usize).contains(&clusters) && geometry.grid[1] <= 65535);
-        prop_assert!(shape.split == 1 || clusters == layout.tiles as usize);
+        prop_assert!(layout.tiles * layout.rows >= n && geometry.grid[1] * shape.tokens >= m);
+        prop_assert!(layout.steps * shape.blocks * shape.split >= k_blocks);
+        prop_assert!((1..=layout.tiles).contains(&clusters) && geometry.grid[1] <= 65535);
+        prop_assert!(shape.split == 1 || clusters == layout.tiles);
         prop_assert!((1..=32).contains(&layout.stages) && geometry.shared_bytes <= SHARED_LIMIT);
         prop_assert_eq!([layout.tokens_at % 1024, layout.scales_at % 8, layout.inbox_at % 16, layout.barriers_at % 8], [0; 4]);
         // The last block's MMAs read 64 rows per warpgroup, however few the tile has.
-        let last_block = layout.tokens_at as usize - shape.rows * 128;
+        let last_block = layout.tokens_at - shape.rows * 128;
         prop_assert!(last_block + shape.math_wgs() * 64 * 128 <= geometry.shared_bytes);
     }
 
@@ -212,7 +226,7 @@ proptest! {
 
     #[test]
     fn a_moe_stays_within_2_gb_at_any_token_count(problem in moe_problem(), config in select(fused::REGISTRY.configs.clone())) {
-        let scheme = Scheme::new(&problem, true, &config);
+        let scheme = config.scheme(&problem, Panels::fastest(problem.weights));
         let workspace = Workspace::new(chip(), &problem, scheme, config.tokens);
         prop_assert!(workspace.bytes < 2_000_000_000, "{workspace:?}");
         prop_assert!((1..=problem.token).contains(&workspace.chunk_tokens));
@@ -221,10 +235,10 @@ proptest! {
         prop_assert_eq!([workspace.slice_tiles % ranks, problem.model_dim.div_ceil(256) % ranks], [0, 0]);
         // Each slice's launch has a counter of its own, which the sort clears.
         let last_counter = workspace.tickets(problem.model_dim.div_ceil(256).div_ceil(workspace.slice_tiles));
-        prop_assert!(last_counter < workspace.counters + 4 * workspace.counter_count() as u64);
+        prop_assert!(last_counter < workspace.counters + 4 * workspace.counter_count());
         // The results may take the place of the tokens, but never of the intermediate that they are made from.
-        let intermediate_end = workspace.intermediate_scales as usize + workspace.chunk_tokens * problem.topk * problem.inter_dim.div_ceil(128) * 4;
-        prop_assert!(workspace.results.min(workspace.tokens) as usize >= intermediate_end);
+        let intermediate_end = workspace.intermediate_scales + workspace.chunk_tokens * problem.topk * problem.inter_dim.div_ceil(128) * 4;
+        prop_assert!(workspace.results.min(workspace.tokens) >= intermediate_end);
     }
 
     #[test]

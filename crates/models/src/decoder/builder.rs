@@ -5,8 +5,9 @@ use std::collections::{BTreeSet, HashSet};
 use tilehone_core::{Dtype, Error, Result, WeightLayout};
 
 use super::linear::{Axis, Linear, Precision};
+use crate::MAX_SIZE;
 use crate::architecture::{Architecture, Family};
-use crate::config::{Config, MAX_SIZE};
+use crate::config::Config;
 use crate::deployment::{Deployment, Engine, Ranks};
 use crate::fields::Fields;
 use crate::layer::{Layer, Model, Role, Shape};

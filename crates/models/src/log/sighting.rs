@@ -1,6 +1,6 @@
 //! One lookup in a log, and the helpers that read its fields.
 
-use crate::config::MAX_SIZE;
+use crate::MAX_SIZE;
 
 pub(super) const MOE_COLUMNS: [&str; 12] = [
     "token",

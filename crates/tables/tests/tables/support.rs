@@ -94,7 +94,7 @@ pub fn moe(token: usize, expert: usize, topk: usize) -> MoeProblem {
 pub fn measured(problem: Problem, kernel: &str, us: f64) -> Measurement {
     let kernel: Kernel = kernel.parse().unwrap();
     let fallback = kernel.libtype == Libtype::Mma;
-    Measurement { target: h100(), problem, kernel, fallback, us, us1: us * 0.6, bytes: 1e6, err_ratio: 0.0 }
+    Measurement { target: h100(), problem, kernel, fallback, us, us1: us * 0.6, bytes: 1e6, err1: 0.0, err_ratio: 0.0 }
 }
 
 /// A line for [`gemm`] on `device`, such as `sm90_h100,132`. An `mma` kernel's is a fallback row.

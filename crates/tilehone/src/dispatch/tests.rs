@@ -1,10 +1,30 @@
 use std::fs;
 
+use tilehone_core::{Args, GemmProblem, Place, Stream, WeightLayout};
+
 use super::*;
-use crate::{GemmProblem, Place, Tables, WeightLayout, open_backend};
+use crate::backends::open_backend;
 
 const fn gemm(m: usize) -> Problem {
     Problem::Gemm(GemmProblem { m, n: 384, k: 640, layout: WeightLayout::Plain })
+}
+
+/// A plan that does nothing.
+struct Idle;
+
+impl Plan for Idle {
+    fn workspace_bytes(&self) -> usize {
+        0
+    }
+
+    fn run(&self, _: Stream, _: Args<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A call at M=64 that any kernel suits and plans.
+fn call() -> Call<'static> {
+    Call { problem: gemm(64), slow_path: None, suits: &|_| true, plan: &|_| Ok(Box::new(Idle)) }
 }
 
 /// The CPU, with three of its kernels, best first.
@@ -31,7 +51,7 @@ impl Bench {
         }
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("a8w8_blockscale_tuned_gemm.csv"), text).unwrap();
-        Tables::read(&[folder.path()]).unwrap().into()
+        crate::Tables::read(&[folder.path()]).unwrap().into()
     }
 
     fn winner_and_fallback(&self) -> Settings {
@@ -41,9 +61,13 @@ impl Bench {
     fn choose(&self, settings: &Settings, m: usize, refused: &[&Kernel]) -> Result<Choice> {
         let planner = |kernel: &Kernel| match refused.contains(&kernel) {
             true => Err(Error::Unsupported("it takes no bias".into())),
-            false => Ok(Box::new(())),
+            false => (call().plan)(kernel),
         };
-        Ok(Dispatcher::new(settings.clone()).plan(&*self.backend, &gemm(m), &|_| true, &planner)?.choice)
+        self.dispatch(settings, &Call { problem: gemm(m), plan: &planner, ..call() })
+    }
+
+    fn dispatch(&self, settings: &Settings, call: &Call<'_>) -> Result<Choice> {
+        Ok(Dispatcher::new(settings.clone()).plan(&*self.backend, call)?.choice)
     }
 }
 
@@ -66,9 +90,8 @@ fn a_row_that_would_be_slow_on_the_call_gives_way_only_to_another_tuned_row() {
     let bench = Bench::new();
     let [winner, fallback] = [1, 2].map(|i| bench.kernels[i].clone());
     let chosen = |settings: Settings| {
-        let plan = Dispatcher::new(settings)
-            .plan(&*bench.backend, &gemm(64), &|kernel| *kernel != winner, &|_| Ok(Box::new(())));
-        plan.map(|plan| (plan.choice.step, plan.choice.kernel))
+        let choice = bench.dispatch(&settings, &Call { suits: &|kernel| *kernel != winner, ..call() });
+        choice.map(|choice| (choice.step, choice.kernel))
     };
     assert_eq!(chosen(bench.winner_and_fallback()), Ok((Step::Exact, fallback)));
     assert_eq!(chosen(bench.settings(&[(&winner.name, "")])), Ok((Step::Exact, winner.clone())));
@@ -86,18 +109,16 @@ fn a_compile_error_is_reported_rather_than_hidden_by_a_slower_kernel() {
     let bench = Bench::new();
     let planner = |kernel: &Kernel| match *kernel == bench.kernels[1] {
         true => Err(Error::Compile("spills".into())),
-        false => Ok(Box::new(())),
+        false => (call().plan)(kernel),
     };
-    let error =
-        Dispatcher::new(bench.winner_and_fallback()).plan(&*bench.backend, &gemm(64), &|_| true, &planner).unwrap_err();
+    let error = bench.dispatch(&bench.winner_and_fallback(), &Call { plan: &planner, ..call() }).unwrap_err();
     assert_eq!(error, Error::Compile("spills".into()));
 }
 
 #[test]
 fn when_no_kernel_plans_the_error_gives_their_reasons() {
-    let planner = |_: &Kernel| Err::<Box<()>, _>(Error::Unavailable("no NVRTC".into()));
-    let error =
-        Dispatcher::new(Settings::default()).plan(&*Bench::new().backend, &gemm(64), &|_| true, &planner).unwrap_err();
+    let planner = |_: &Kernel| Err(Error::Unavailable("no NVRTC".into()));
+    let error = Bench::new().dispatch(&Settings::default(), &Call { plan: &planner, ..call() }).unwrap_err();
     assert!(matches!(&error, Error::Unavailable(text) if text.contains("portable: no NVRTC")), "{error}");
 }
 
@@ -128,4 +149,21 @@ fn a_miss_is_recorded_once_at_the_token_count_whose_row_serves_it() {
     assert_eq!(served, [false, true, false, false]);
     let list = fs::read_to_string(record.join("a8w8_blockscale_untuned_gemm.csv")).unwrap();
     assert_eq!(list, "M,N,K\n512,384,640\n4,384,640\n");
+}
+
+#[test]
+fn a_slow_path_is_said_once_and_never_counted_as_its_row() {
+    let bench = Bench::new();
+    let dispatcher = Dispatcher::new(Settings { strict: true, ..bench.winner_and_fallback() });
+    let lines = Arc::new(Mutex::new(Vec::new()));
+    let sink = Arc::clone(&lines);
+    let log =
+        crate::log::subscriber(tracing::Level::INFO.into(), move |_, line| sink.lock().unwrap().push(line.to_owned()));
+    let step = |m, slow_path| {
+        dispatcher.plan(&*bench.backend, &Call { problem: gemm(m), slow_path, ..call() }).unwrap().choice.step
+    };
+    let steps = tracing::subscriber::with_default(log, || [64, 64, 40].map(|m| step(m, Some("its scales are odd"))));
+    assert_eq!(steps, [Step::Nearest; 3]);
+    assert!(matches!(&lines.lock().unwrap()[..], [line] if line.ends_with("counts as untuned: its scales are odd")));
+    assert_eq!(step(64, None), Step::Exact);
 }

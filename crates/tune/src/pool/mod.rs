@@ -12,33 +12,16 @@ use tilehone_core::{Error, Kernel, Problem, Result};
 
 pub use self::process::Launcher;
 use self::process::{Death, Process};
-use crate::plan::{in_parallel, planning_threads};
+use crate::job::{Job, Outcome, Settings, Status, Trial};
+use crate::plan::{in_parallel, planning_threads, without_tokens};
+use crate::scheduler::{Report, Scheduler, WorkerInfo, batches};
 use crate::search::Attempt;
-use crate::{Job, Outcome, Settings, Station, Status, Trial, group_by_weights, weight_shape};
 
 /// The most jobs whose kernels are compiled before the first of them is timed.
 const MAX_AHEAD: usize = 256;
 
 /// After this many jobs in a row end workers with no candidate to blame, the others of their weights are not tried.
 const MAX_COLLAPSES: usize = 2;
-
-/// News from a run.
-#[derive(Debug)]
-pub enum Report {
-    /// This many of that many kernels are compiled.
-    Compiled(usize, usize),
-    /// A job is over.
-    Done(Box<Outcome>),
-}
-
-/// Devices that tune: this machine's, or a cluster's.
-pub trait Farm {
-    /// The devices.
-    fn stations(&self) -> Vec<Station>;
-
-    /// Runs every job, reporting each as it ends. An error from `report` stops the run.
-    fn run(&mut self, jobs: Vec<Job>, settings: &Settings, report: &mut dyn FnMut(Report) -> Result<()>) -> Result<()>;
-}
 
 /// Worker processes on this machine. They end when it is dropped.
 pub struct Pool {
@@ -51,8 +34,8 @@ impl Pool {
         let (mut workers, mut errors) = (Vec::new(), Vec::new());
         for (launcher, started) in launchers.iter().zip(in_parallel(launchers, launchers.len(), Process::start)) {
             match started {
-                Ok((process, station)) => {
-                    workers.push(Worker { launcher: launcher.clone(), station, process: Some(process), lost: None });
+                Ok((process, device)) => {
+                    workers.push(Worker { launcher: launcher.clone(), device, process: Some(process), lost: None });
                 }
                 Err(error) => errors.push(error),
             }
@@ -65,9 +48,9 @@ impl Pool {
     }
 }
 
-impl Farm for Pool {
-    fn stations(&self) -> Vec<Station> {
-        self.workers.iter().map(|worker| worker.station.clone()).collect()
+impl Scheduler for Pool {
+    fn devices(&self) -> Vec<WorkerInfo> {
+        self.workers.iter().map(|worker| worker.device.clone()).collect()
     }
 
     fn run(&mut self, jobs: Vec<Job>, settings: &Settings, report: &mut dyn FnMut(Report) -> Result<()>) -> Result<()> {
@@ -98,12 +81,6 @@ impl Farm for Pool {
     }
 }
 
-/// Groups jobs that share their weights, in batches of up to `most`.
-pub(crate) fn batches(jobs: Vec<Job>, most: usize) -> Vec<Vec<Job>> {
-    let groups = group_by_weights(jobs, |job| job.problem);
-    groups.iter().flat_map(|group| group.chunks(most.max(1)).map(<[Job]>::to_vec)).collect()
-}
-
 /// What the workers of one run share.
 struct Run<'a> {
     settings: &'a Settings,
@@ -122,7 +99,7 @@ impl Run<'_> {
     /// Kernels that have ended a worker on these weights, or on two others. Each try could cost a whole timeout.
     fn quarantined(&self, problem: &Problem) -> Vec<Trial> {
         let strikes = lock(&self.strikes);
-        let barred = |on: &[Problem]| on.len() > 1 || weight_shape(&on[0]) == weight_shape(problem);
+        let barred = |on: &[Problem]| on.len() > 1 || without_tokens(&on[0]) == without_tokens(problem);
         let trial = |kernel: &Kernel, on| Trial::new(kernel.clone(), Status::Quarantined, format!("it failed on {on}"));
         strikes.iter().filter(|(_, on)| barred(on)).map(|(kernel, on)| trial(kernel, on[0])).collect()
     }
@@ -130,7 +107,7 @@ impl Run<'_> {
 
 struct Worker {
     launcher: Launcher,
-    station: Station,
+    device: WorkerInfo,
     process: Option<Process>,
     /// Why the device takes no more work.
     lost: Option<Error>,
@@ -168,19 +145,13 @@ impl Worker {
     }
 
     fn failed(&self, job: &Job, trials: Vec<Trial>, why: String) -> Outcome {
-        Outcome { trials, failure: Some(why), ..Outcome::empty(job.problem, self.station.info.clone()) }
+        Outcome { trials, failure: Some(why), ..Outcome::empty(job.problem, self.device.info.clone()) }
     }
 
     /// Tries a job until it has an outcome. Each death bars a candidate or makes the next try careful, so it ends.
     fn settle(&mut self, job: &Job, ahead: Vec<Job>, run: &Run<'_>, reports: &Sender<Report>) -> Result<Outcome> {
-        let mut attempt = Attempt {
-            job: job.clone(),
-            settings: run.settings.clone(),
-            barred: run.quarantined(&job.problem),
-            careful: false,
-            ahead,
-            threads: (planning_threads() / run.workers).max(2),
-        };
+        let first = Attempt::first(job.clone(), run.settings, ahead, (planning_threads() / run.workers).max(2));
+        let mut attempt = Attempt { barred: run.quarantined(&job.problem), ..first };
         loop {
             let process = match &mut self.process {
                 Some(process) => process,

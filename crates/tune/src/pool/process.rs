@@ -11,9 +11,10 @@ use std::time::{Duration, Instant};
 
 use tilehone_core::{Error, Kernel, Result};
 
+use crate::job::{Outcome, Status};
+use crate::scheduler::WorkerInfo;
 use crate::search::{Activity, Attempt};
 use crate::worker::{Event, events_of};
-use crate::{Outcome, Station, Status};
 
 /// Seconds for a worker to open its device.
 const START_S: f64 = 180.0;
@@ -31,6 +32,14 @@ pub struct Launcher {
     pub command: Vec<OsString>,
 }
 
+impl Launcher {
+    /// A worker of the `tilehone` command, which `program` starts.
+    pub fn new(program: &[OsString], device: impl ToString) -> Self {
+        let device = device.to_string();
+        Self { command: [program, &["worker".into(), device.as_str().into()]].concat(), device }
+    }
+}
+
 /// How a worker ended.
 pub(super) struct Death {
     /// The candidate that was running alone, if one was.
@@ -45,7 +54,7 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn start(launcher: &Launcher) -> Result<(Self, Station)> {
+    pub fn start(launcher: &Launcher) -> Result<(Self, WorkerInfo)> {
         let failed = |why: String| Error::Unavailable(format!("cannot start a worker on {}: {why}", launcher.device));
         let (program, args) = launcher.command.split_first().ok_or_else(|| failed("no command".into()))?;
         let mut command = Command::new(program);
@@ -57,7 +66,7 @@ impl Process {
         thread::spawn(move || lines.for_each(|event| drop(sender.send(event))));
         let mut process = Self { child, events };
         match process.next(START_S, &AtomicBool::new(false)) {
-            Ok(Event::Ready(station)) => Ok((process, *station)),
+            Ok(Event::Ready(device)) => Ok((process, *device)),
             Ok(other) => Err(failed(format!("it said {other:?}"))),
             Err((_, why)) => Err(failed(why)),
         }

@@ -3,14 +3,20 @@
 //! Each candidate runs once alone, so that a fault has an owner. A short race then drops the slow. The best few and the
 //! default are checked against the reference, and those that pass meet in a longer race.
 
-use tilehone_core::{Backend, Candidate, Error, Kernel, Place, Problem, Result, Stream};
+use std::collections::HashSet;
 
-use super::{Activity, Attempt, Watch, next_tier};
+use tilehone_core::{Backend, Candidate, Error, Kernel, Libtype, Place, Plan, Result, Spec, Stream};
+
+use super::attempt::{Activity, Attempt, Watch};
+use crate::job::{Choice, Deviation, Duel, Pick, Status, Trial};
 use crate::plan::in_parallel;
 use crate::testbed::{Case, Load};
-use crate::timing::{Pace, Purpose, Samples};
-use crate::{Choice, Deviation, Duel, Gain, Pick, Plan, Spec, Status, Trial};
+use crate::timing::{Gain, Pace, Purpose, Samples};
 
+/// A libtype whose best estimate is this many times the best of all is timed only if the others fail.
+const HOPELESS: f64 = 2.0;
+/// Candidates for a fallback row.
+const FALLBACK_CANDIDATES: usize = 6;
 /// The share of the default's time that a challenger must save.
 const MIN_GAIN_OVER_DEFAULT: f64 = 0.01;
 /// A challenger whose speed under skewed routing is less than this share of the holder's does not win.
@@ -26,9 +32,22 @@ pub(super) enum Effort {
     Fallback,
 }
 
+/// Splits candidates into those to time now, which include the first, and those to time if all of these fail.
+pub(super) fn next_tier(candidates: Vec<Candidate>, effort: Effort) -> (Vec<Candidate>, Vec<Candidate>) {
+    let bar = candidates.first().map_or(0.0, |first| first.predicted_us * HOPELESS);
+    let hopeful = candidates.iter().filter(|candidate| candidate.predicted_us <= bar);
+    let libtypes: HashSet<Libtype> = hopeful.chain(candidates.first()).map(|hope| hope.kernel.libtype).collect();
+    let mut places = if effort == Effort::Fallback { FALLBACK_CANDIDATES } else { usize::MAX };
+    candidates.into_iter().partition(|candidate| {
+        let taken = places > 0 && libtypes.contains(&candidate.kernel.libtype);
+        places -= usize::from(taken);
+        taken
+    })
+}
+
 struct Entrant {
     trial: Trial,
-    plan: Option<Plan>,
+    plan: Option<Box<dyn Plan>>,
     /// Whether it is out of the running.
     out: bool,
     /// Set once it has passed the check.
@@ -50,8 +69,8 @@ impl Entrant {
         (self.out, self.trial.status, self.trial.detail) = (true, status, detail.into());
     }
 
-    fn plan(&self) -> &Plan {
-        self.plan.as_ref().expect("only entrants that planned are run")
+    fn plan(&self) -> &dyn Plan {
+        self.plan.as_deref().expect("only entrants that planned are run")
     }
 }
 
@@ -135,14 +154,16 @@ impl<'a> Contest<'a> {
         let winner = self.first_to_hold(holder, &challengers)?.unwrap_or(holder);
 
         let us = self.entrants[winner].estimate_us();
-        let us1 = if self.is_moe() {
+        let us1 = if self.attempt.job.problem.roles().len() > 1 {
             Some(self.race(&[winner], Pace { rounds: 3, ..pace }, Load::FirstStage)?[0].median().min(us))
         } else {
             None
         };
+        self.announce(winner, 2);
         let Entrant { trial, deviation, .. } = &self.entrants[winner];
         let (kernel, deviation) = (trial.kernel.clone(), deviation.unwrap_or_default());
-        Ok(Some((winner, Choice { kernel, us, us1, bytes: self.case.bytes(pace), deviation })))
+        let stage_errors = self.case.stage_errors(&kernel)?;
+        Ok(Some((winner, Choice { kernel, us, us1, bytes: self.case.bytes(pace), deviation, stage_errors })))
     }
 
     /// Plans the entrants and runs each alone. Returns those that are still in the running.
@@ -153,12 +174,12 @@ impl<'a> Contest<'a> {
         let (backend, spec, watch, careful) = (self.backend, self.spec(), self.watch, self.attempt.careful);
         let plans = in_parallel(&kernels, if careful { 1 } else { self.attempt.threads }, |&kernel| {
             watch(Activity::Compiling { suspect: careful.then(|| kernel.clone()), done: 0, of: 0 });
-            Plan::new(backend, &spec, kernel)
+            backend.plan(&spec, kernel)
         });
         let calls = self.attempt.settings.warmup.max(1);
         for (index, plan) in new.into_iter().zip(plans) {
             self.announce(index, calls);
-            let ran = plan.and_then(|plan| self.case.run(&plan, calls).map(|()| plan));
+            let ran = plan.and_then(|plan| self.case.run(&*plan, calls).map(|()| plan));
             let entrant = &mut self.entrants[index];
             match ran {
                 Ok(plan) => (entrant.plan, entrant.trial.status) = (Some(plan), Status::Lost),
@@ -240,7 +261,7 @@ impl<'a> Contest<'a> {
 
     /// The first challenger that skewed routing does not make slower than the holder.
     fn first_to_hold(&mut self, holder: usize, challengers: &[usize]) -> Result<Option<usize>> {
-        if !self.is_moe() || challengers.is_empty() {
+        if !self.attempt.job.problem.is_routed() || challengers.is_empty() {
             return Ok(challengers.first().copied());
         }
         let field = [&[holder], challengers].concat();
@@ -280,7 +301,7 @@ impl<'a> Contest<'a> {
         for heat in field.chunks(if self.attempt.careful { 1 } else { field.len() }) {
             let suspect = (heat.len() == 1).then(|| self.entrants[heat[0]].trial.kernel.clone());
             (self.watch)(Activity::Running { suspect, expected_us: pace.duration_us(&self.estimates_us(heat)) });
-            let plans: Vec<&Plan> = heat.iter().map(|&index| self.entrants[index].plan()).collect();
+            let plans: Vec<&dyn Plan> = heat.iter().map(|&index| self.entrants[index].plan()).collect();
             times.extend(self.case.race(&plans, pace, load)?);
         }
         Ok(times)
@@ -302,10 +323,6 @@ impl<'a> Contest<'a> {
 
     fn sort(&self, field: &mut [usize]) {
         field.sort_by(|&a, &b| self.entrants[a].estimate_us().total_cmp(&self.entrants[b].estimate_us()));
-    }
-
-    fn is_moe(&self) -> bool {
-        matches!(self.attempt.job.problem, Problem::Moe(_))
     }
 
     /// A kernel's place among the entrants, which it joins if the cost model did not propose it.

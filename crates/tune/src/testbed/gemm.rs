@@ -1,16 +1,14 @@
 //! A GEMM's operands: copies of the weights to rotate through, and one batch of activations.
 
 use tilehone_core::{
-    BLOCK, Backend, Buffer, Dtype, E4m3, GemmArgs, GemmInput, GemmProblem, GemmSpec, Matrix, Mem, MemMut, Place,
-    Random, Result, Stream, WeightFormat, reference,
+    Args, BLOCK, Backend, Buffer, Dtype, E4m3, GemmArgs, GemmInput, GemmProblem, GemmSpec, Matrix, Mem, MemMut, Place,
+    Random, Result, Spec, Stream, WeightFormat, reference,
 };
 
-use super::{
-    ALIGNMENT, CODE_DEVIATION, Call, Load, Operands, Sample, download, download_rows, fp8_scales, random, sample_rows,
-    wrong_operator,
+use super::operands::{
+    ALIGNMENT, CODE_DEVIATION, Call, Load, Operands, Sample, download, download_rows, random, sample_rows,
 };
 use crate::timing::MAX_CALLS;
-use crate::{Plan, Spec};
 
 /// Less than this still flatters a GPU kernel that prefetches into L2.
 const GPU_ROTATION_BYTES: usize = 1 << 30;
@@ -71,6 +69,12 @@ impl GemmWeights {
     }
 }
 
+/// f32 scales that give e4m3 codes about this deviation.
+fn fp8_scales(deviation: f32) -> Random {
+    let [_, scales] = Random::quantized(WeightFormat::Fp8.scheme(), CODE_DEVIATION, deviation);
+    scales
+}
+
 /// Bytes of packed codes, and of scales.
 fn sizes(n: usize, k: usize) -> (usize, usize) {
     (n * k.next_multiple_of(BLOCK), WeightFormat::Fp8.scale_bytes(n, k))
@@ -89,7 +93,7 @@ impl<'a> GemmOperands<'a> {
         let x = random(backend, m * k, Random::E4m3(CODE_DEVIATION), 3)?;
         let scale_bytes = m.next_multiple_of(4) * problem.k_blocks() * 4;
         let x_scale = random(backend, scale_bytes, fp8_scales((k as f32).sqrt().recip()), 4)?;
-        Ok(Self { spec: Spec::gemm(problem), weights, x, x_scale })
+        Ok(Self { spec: GemmSpec::timed(problem), weights, x, x_scale })
     }
 }
 
@@ -98,11 +102,10 @@ impl Operands for GemmOperands<'_> {
         Spec::Gemm(self.spec)
     }
 
-    fn enqueue(&self, plan: &Plan, stream: Stream, call: Call, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()> {
-        let Plan::Gemm(plan) = plan else { return Err(wrong_operator()) };
+    fn args<'b>(&'b self, call: Call, out: MemMut<'b>, workspace: MemMut<'b>) -> Args<'b> {
         let (w, w_scale) = self.weights.copy(call.serial);
         let x_scale = Some(self.x_scale.mem());
-        plan.run(stream, GemmArgs { x: self.x.mem(), x_scale, w, w_scale, bias: None, out, workspace })
+        Args::Gemm(GemmArgs { x: self.x.mem(), x_scale, w, w_scale, bias: None, out, workspace })
     }
 
     fn samples(&self, backend: &dyn Backend) -> Result<Vec<Sample>> {
@@ -128,7 +131,7 @@ impl Operands for GemmOperands<'_> {
             rows: n,
             columns: k,
         };
-        let want = reference::gemm(&|matrix, vectors| backend.lab().product(matrix, vectors), &w, &x, k, None)?;
+        let want = reference::gemm(&|matrix, vectors| backend.harness().product(matrix, vectors), &w, &x, k, None)?;
         Ok(vec![Sample { load: Load::Even, rows, want }])
     }
 

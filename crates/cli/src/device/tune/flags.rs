@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use clap::builder::BoolishValueParser;
 use tilehone_core::{Error, Libtype, Result};
-use tilehone_tune::Settings;
+use tilehone_tune::{Request, Settings};
 
 use crate::options::TablesOption;
 use crate::output::Format;
@@ -127,7 +127,24 @@ fn positive(text: &str) -> std::result::Result<f64, &'static str> {
 }
 
 impl Tune {
-    pub fn settings(&self) -> Result<Settings> {
+    pub fn request(&self) -> Result<Request> {
+        Ok(Request {
+            inputs: self.input.clone(),
+            output: self.output.clone(),
+            journal: self.profile_file.clone(),
+            preshuffle: self.preshuffle,
+            last: self.last,
+            fallback: self.fallback,
+            retune: self.all,
+            sort: self.sort,
+            compare: self.compare,
+            update_improved: self.update_improved,
+            tables: self.tables.tables.clone(),
+            settings: self.settings()?,
+        })
+    }
+
+    fn settings(&self) -> Result<Settings> {
         let mut libtypes = Vec::new();
         for name in &self.libtype {
             match name.to_ascii_lowercase().as_str() {

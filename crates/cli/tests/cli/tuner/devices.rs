@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use tilehone_core::{GemmProblem, Problem, Result, WeightLayout};
-use tilehone_tune::{Farm, Job, Launcher, Outcome, Pool, Report, Settings};
+use tilehone_tune::{Job, Launcher, Outcome, Pool, Report, Scheduler, Settings};
 
 use super::{Desk, QUICK};
 

@@ -84,7 +84,7 @@ fn bad_input_is_refused_by_name_before_any_tuning() {
         ("tune -o table.csv", "needs -i"),
         ("tune -i shapes.csv -o shapes.csv", "shapes.csv"),
         ("tune -i shapes.csv -o tuned_fmoe.csv", "its name makes it a table of"),
-        ("tune -i shapes.csv -o table.csv -o2 shapes.csv", "holds something else"),
+        ("tune -i shapes.csv -o table.csv -o2 shapes.csv", "holds a shape list"),
         ("tune -i shapes.csv -o table.csv -o2 table.csv", "both name"),
         ("tune -i shapes.csv -o table.csv --update_improved", "--compare"),
         ("tune -i shapes.csv -o table.csv --timeout 0", "above 0"),

@@ -6,6 +6,7 @@ mod choosing;
 mod commands;
 mod devices;
 mod flags;
+mod libraries;
 mod survival;
 
 use std::collections::HashMap;

@@ -73,7 +73,7 @@ impl Gemm {
         let (x, x_scale) = match spec.input {
             GemmInput::Values(dtype) => (dtype.encode(&values), None),
             GemmInput::Quantized { scale_strides: [token, block] } => {
-                let x = reference::quantize(QuantScheme::Fp8Rows, &values, k);
+                let x = reference::quantize(QuantScheme::FP8_ROWS, &values, k);
                 let mut strided = vec![POISON; spec.x_scale_bytes()];
                 for (index, scale) in x.scales.chunks(4).enumerate() {
                     strided[4 * (index / blocks * token + index % blocks * block)..][..4].copy_from_slice(scale);
@@ -94,7 +94,7 @@ impl Gemm {
     }
 
     fn dequantized_tokens(&self, rows: &[usize]) -> Vec<f32> {
-        let (k, blocks, scheme) = (self.spec.problem.k, self.spec.problem.k_blocks(), QuantScheme::Fp8Rows);
+        let (k, blocks, scheme) = (self.spec.problem.k, self.spec.problem.k_blocks(), QuantScheme::FP8_ROWS);
         match self.spec.input {
             GemmInput::Values(dtype) => {
                 reference::round_trip(scheme, &dtype.decode(&self.x.rows(rows, k * dtype.bytes())), k)
@@ -132,10 +132,8 @@ impl fmt::Display for Gemm {
 }
 
 impl Case for Gemm {
-    type Plan = Box<dyn GemmPlan>;
-
-    fn problem(&self) -> Problem {
-        Problem::Gemm(self.spec.problem)
+    fn spec(&self) -> Spec {
+        Spec::Gemm(self.spec)
     }
 
     fn output(&self) -> (Dtype, usize) {
@@ -146,14 +144,8 @@ impl Case for Gemm {
         if self.exact { Limit::Exact(self.spec.out) } else { Limit::Within(Tolerance::GEMM) }
     }
 
-    fn plan(&self, kernel: &Kernel) -> Result<(Self::Plan, usize)> {
-        let plan = device().plan_gemm(&self.spec, kernel)?;
-        let bytes = plan.workspace_bytes();
-        Ok((plan, bytes))
-    }
-
-    fn enqueue(&self, plan: &Self::Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()> {
-        plan.run(stream, self.args(out, workspace))
+    fn enqueue(&self, plan: &dyn Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()> {
+        plan.run(stream, Args::Gemm(self.args(out, workspace)))
     }
 
     fn reference(&self, rows: &[usize]) -> Vec<f32> {

@@ -1,5 +1,6 @@
 //! Which kernels a case runs on.
 
+use rayon::prelude::*;
 use tilehone_core::{Kernel, Problem, Role};
 
 use super::device;
@@ -55,13 +56,6 @@ pub fn sampled_among(problem: &Problem, word: &str) -> Vec<Kernel> {
 pub fn side_by_side<T: Sync, R: Send>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
     // More threads than cores, since those that want a kernel in progress only wait for it.
     let threads = 3 * std::thread::available_parallelism().map_or(1, usize::from);
-    let queue = std::sync::Mutex::new(items.iter().enumerate());
-    let next = || queue.lock().unwrap().next();
-    let drain = || std::iter::from_fn(next).map(|(index, item)| (index, work(item))).collect::<Vec<_>>();
-    let mut done: Vec<_> = std::thread::scope(|scope| {
-        let workers: Vec<_> = (0..threads.min(items.len())).map(|_| scope.spawn(drain)).collect();
-        workers.into_iter().flat_map(|worker| worker.join().unwrap()).collect()
-    });
-    done.sort_by_key(|(index, _)| *index);
-    done.into_iter().map(|(_, result)| result).collect()
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(16 << 20).build().unwrap();
+    pool.install(|| items.par_iter().with_max_len(1).map(&work).collect())
 }

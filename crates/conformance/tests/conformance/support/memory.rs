@@ -45,7 +45,7 @@ impl Guarded {
     }
 
     pub fn draw(&mut self, values: Random, seed: u64) {
-        device().lab().fill_random(self.mem_mut(), values, seed).unwrap();
+        device().harness().fill_random(self.mem_mut(), values, seed).unwrap();
     }
 
     /// Poisons the contents and restores the guards.

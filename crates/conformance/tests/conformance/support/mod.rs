@@ -30,7 +30,7 @@ pub fn on_cpu() -> bool {
 
 /// The device's reference product.
 pub fn product(matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>> {
-    device().lab().product(matrix, vectors)
+    device().harness().product(matrix, vectors)
 }
 
 fn setting(name: &str) -> String {

@@ -3,7 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tilehone_core::accuracy::Tolerance;
 use tilehone_core::*;
 
 use super::gemm::CODE_DEVIATION;
@@ -51,15 +50,7 @@ impl Checkpoint {
     /// Weights that turn unit tokens into gate and up values of about `gain`, and a unit intermediate into unit results.
     pub fn random(shape: ExpertShape, gain: f32) -> Self {
         let stack = |count: usize, (code_bytes, scale_bytes): (usize, usize), size: f32, seed: u64| {
-            let (codes, deviation) = match shape.format {
-                WeightFormat::Mxfp4 => (Random::Bytes(0, 255), 3.0),
-                _ => (Random::E4m3(CODE_DEVIATION), CODE_DEVIATION),
-            };
-            let (scale, byte) = (size / deviation, E8m0::round_up(size / deviation).0);
-            let scales = match shape.format {
-                WeightFormat::Fp8 => Random::Uniform(0.5 * scale, 1.5 * scale),
-                _ => Random::Bytes(byte - 2, byte),
-            };
+            let [codes, scales] = Random::quantized(shape.format.scheme(), CODE_DEVIATION, size);
             (Guarded::random(count * code_bytes, codes, seed), Guarded::random(count * scale_bytes, scales, seed + 1))
         };
         let first = stack(2 * shape.expert, shape.gate_bytes(), gain / (shape.model_dim as f32).sqrt(), 1);
@@ -139,7 +130,7 @@ impl Moe {
     pub fn on(layer: &Arc<Layer>, problem: MoeProblem) -> Self {
         let slots = || Guarded::new(problem.token * problem.topk * 4);
         let mut case = Self {
-            spec: MoeSpec { problem, layout: layer.layout, filter: ExpertFilter::None, swiglu_limit: None },
+            spec: MoeSpec::timed(problem, layer.layout),
             layer: layer.clone(),
             x: Guarded::new(problem.token * problem.model_dim * problem.dtype.bytes()),
             topk_weight: slots(),
@@ -201,11 +192,12 @@ pub fn integers(bytes: &[u8]) -> Vec<i32> {
 
 impl fmt::Display for Moe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let MoeSpec { problem: p, layout, filter, swiglu_limit } = self.spec;
+        let MoeSpec { problem: p, layout, filter, swiglu_limit, round_gate_up } = self.spec;
         write!(f, "t={} ({},{},{},{}) ", p.token, p.model_dim, p.inter_dim, p.expert, p.topk)?;
         write!(f, "w={:?} a={:?} {:?} {:?}", p.weights, p.activations, p.dtype, p.activation)?;
         let flags = [
             (p.doweight_stage1, "doweight"),
+            (round_gate_up, "round_gate_up"),
             (layout.bias1, "bias1"),
             (layout.bias2, "bias2"),
             (layout.folded, "folded"),
@@ -219,10 +211,8 @@ impl fmt::Display for Moe {
 }
 
 impl Case for Moe {
-    type Plan = Box<dyn MoePlan>;
-
-    fn problem(&self) -> Problem {
-        Problem::Moe(self.spec.problem)
+    fn spec(&self) -> Spec {
+        Spec::Moe(self.spec)
     }
 
     fn output(&self) -> (Dtype, usize) {
@@ -230,17 +220,11 @@ impl Case for Moe {
     }
 
     fn limit(&self) -> Limit {
-        if self.exact { Limit::Exact(self.spec.problem.dtype) } else { Limit::Within(Tolerance::of(&self.problem())) }
+        if self.exact { Limit::Exact(self.spec.problem.dtype) } else { Limit::Within(self.problem().tolerance()) }
     }
 
-    fn plan(&self, kernel: &Kernel) -> Result<(Self::Plan, usize)> {
-        let plan = device().plan_moe(&self.spec, kernel)?;
-        let bytes = plan.workspace_bytes();
-        Ok((plan, bytes))
-    }
-
-    fn enqueue(&self, plan: &Self::Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()> {
-        plan.run(stream, self.args(out, workspace), Stages::Both)
+    fn enqueue(&self, plan: &dyn Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()> {
+        plan.run(stream, Args::Moe(self.args(out, workspace), Stages::Both))
     }
 
     fn reference(&self, rows: &[usize]) -> Vec<f32> {

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 
-use tilehone_core::{Dtype, Error, Kernel, Libtype, MemMut, Problem, Result, Stream};
+use tilehone_core::{Dtype, Error, Kernel, Libtype, MemMut, Plan, Problem, Result, Spec, Stream};
 
 use super::kernels::{side_by_side, spread};
 use super::memory::Guarded;
@@ -11,19 +11,18 @@ use super::{device, on_cpu};
 
 /// A call with its operands on the device.
 pub trait Case: Display + Sync {
-    type Plan: Send + Sync;
+    fn spec(&self) -> Spec;
 
-    fn problem(&self) -> Problem;
+    fn problem(&self) -> Problem {
+        self.spec().problem()
+    }
 
     /// The type of the result, and the width of its rows.
     fn output(&self) -> (Dtype, usize);
 
     fn limit(&self) -> Limit;
 
-    /// The plan, and the bytes of workspace that it needs.
-    fn plan(&self, kernel: &Kernel) -> Result<(Self::Plan, usize)>;
-
-    fn enqueue(&self, plan: &Self::Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()>;
+    fn enqueue(&self, plan: &dyn Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()>;
 
     /// The reference's result for these tokens, from what the operands hold now.
     fn reference(&self, rows: &[usize]) -> Vec<f32>;
@@ -47,14 +46,14 @@ pub trait Case: Display + Sync {
 }
 
 /// A kernel that is ready for a case.
-pub struct Planned<C: Case> {
+pub struct Planned {
     subject: String,
-    pub plan: C::Plan,
+    pub plan: Box<dyn Plan>,
     pub workspace_bytes: usize,
     libtype: Libtype,
 }
 
-impl<C: Case> Display for Planned<C> {
+impl Display for Planned {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.subject)
     }
@@ -64,15 +63,11 @@ impl<C: Case> Display for Planned<C> {
 const CHOOSY: Libtype = Libtype::Cublaslt;
 
 /// Plans a [`spread`] of kernels for each case, all side by side.
-pub fn plan<C: Case>(report: &Report, cases: &[C], most: usize) -> Vec<Vec<Planned<C>>> {
+pub fn plan<C: Case>(report: &Report, cases: &[C], most: usize) -> Vec<Vec<Planned>> {
     plan_chosen(report, cases, |problem| spread(problem, most))
 }
 
-fn plan_chosen<C: Case>(
-    report: &Report,
-    cases: &[C],
-    choose: impl Fn(&Problem) -> Vec<Kernel>,
-) -> Vec<Vec<Planned<C>>> {
+fn plan_chosen<C: Case>(report: &Report, cases: &[C], choose: impl Fn(&Problem) -> Vec<Kernel>) -> Vec<Vec<Planned>> {
     let (catalog, target) = (device().catalog(), &device().info().target);
     let mut wanted = Vec::new();
     for (index, case) in cases.iter().enumerate() {
@@ -85,7 +80,9 @@ fn plan_chosen<C: Case>(
         wanted.extend(kernels.into_iter().map(|kernel| (index, kernel)));
     }
     let plans = side_by_side(&wanted, |(index, kernel)| {
-        catalog.fits(target, &cases[*index].problem(), kernel).and_then(|()| cases[*index].plan(kernel))
+        catalog
+            .fits(target, &cases[*index].problem(), kernel)
+            .and_then(|()| device().plan(&cases[*index].spec(), kernel))
     });
     let mut planned: Vec<_> = cases.iter().map(|_| Vec::new()).collect();
     for ((index, kernel), plan) in wanted.into_iter().zip(plans) {
@@ -93,7 +90,8 @@ fn plan_chosen<C: Case>(
         if libtype == CHOOSY && matches!(plan, Err(Error::Unsupported(_))) {
             continue;
         }
-        if let Some((plan, workspace_bytes)) = report.ok(&subject, plan) {
+        if let Some(plan) = report.ok(&subject, plan) {
+            let workspace_bytes = plan.workspace_bytes();
             let allowed = if matches!(cases[index].problem(), Problem::Gemm(_)) { 64 << 20 } else { 2 << 30 };
             report.check(&subject, (workspace_bytes > allowed).then(|| format!("needs {workspace_bytes} bytes")));
             planned[index].push(Planned { subject, plan, workspace_bytes, libtype });
@@ -108,24 +106,24 @@ pub struct Outputs {
     pub workspace: Guarded,
 }
 
-impl<C: Case> Planned<C> {
+impl Planned {
     pub fn is_ours(&self) -> bool {
         self.libtype != Libtype::Cublaslt
     }
 
-    pub fn outputs(&self, case: &C) -> Outputs {
+    pub fn outputs(&self, case: &impl Case) -> Outputs {
         let (dtype, columns) = case.output();
         let out = Guarded::new(case.problem().tokens() * columns * dtype.bytes());
         Outputs { out, workspace: Guarded::new(self.workspace_bytes) }
     }
 
-    pub fn enqueue(&self, case: &C, stream: Stream, outputs: &mut Outputs) -> Result<()> {
+    pub fn enqueue(&self, case: &impl Case, stream: Stream, outputs: &mut Outputs) -> Result<()> {
         trace(self);
-        case.enqueue(&self.plan, stream, outputs.out.mem_mut(), outputs.workspace.mem_mut())
+        case.enqueue(&*self.plan, stream, outputs.out.mem_mut(), outputs.workspace.mem_mut())
     }
 
     /// Makes one call and waits. `None` if it was refused or failed.
-    pub fn run(&self, report: &Report, case: &C, stream: Stream) -> Option<Outputs> {
+    pub fn run(&self, report: &Report, case: &impl Case, stream: Stream) -> Option<Outputs> {
         let mut outputs = self.outputs(case);
         match self.enqueue(case, stream, &mut outputs).and_then(|()| device().synchronize(stream)) {
             Err(Error::Unsupported(_)) if self.libtype == CHOOSY => None,
@@ -134,12 +132,13 @@ impl<C: Case> Planned<C> {
     }
 
     /// Checks a finished call's result and guards, and returns whether all is well.
-    pub fn judge(&self, report: &Report, case: &C, expected: &Expected, outputs: &Outputs) -> bool {
+    pub fn judge(&self, report: &Report, case: &impl Case, expected: &Expected, outputs: &Outputs) -> bool {
         let (dtype, columns) = case.output();
         let got = dtype.decode(&outputs.out.rows(&expected.rows, columns * dtype.bytes()));
         let unsampled = || {
             let sampled = expected.rows.len() < case.problem().tokens();
-            let count = if sampled { device().lab().count_non_finite(outputs.out.mem(), dtype).unwrap() } else { 0 };
+            let count =
+                if sampled { device().harness().count_non_finite(outputs.out.mem(), dtype).unwrap() } else { 0 };
             (count > 0).then(|| format!("{count} elements are unwritten or not finite"))
         };
         let right = report.check(self, expected.miss(&got).or_else(unsampled));

@@ -1,0 +1,55 @@
+//! The matrix product, and the GEMM that is built on it.
+
+use crate::op::quantize::reference::dequantize_row;
+use crate::{Error, Matrix, Place, Result, Shuffle, WeightLayout};
+
+/// A function with the contract of [`Harness::product`](crate::Harness::product).
+pub type Product<'a> = &'a dyn Fn(&Matrix<'_>, &[f32]) -> Result<Vec<f32>>;
+
+/// `[vector][row]` dot products of a host matrix's dequantised rows with `vectors`, `[vector][column]`.
+pub fn product(matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>> {
+    let count = matrix.check(Place::Host, vectors)?;
+    let Matrix { rows, columns, format, .. } = *matrix;
+    let (codes, scales) = (matrix.codes.host::<u8>("codes")?, matrix.scales.host::<u8>("scales")?);
+    let row_bytes = format.row_bytes(columns);
+    let unshuffled = match matrix.layout {
+        WeightLayout::Plain => None,
+        WeightLayout::Preshuffled => Some(Shuffle::weights(Shuffle::TILE_ROWS, row_bytes).inverse().apply(codes)),
+    };
+    let (mut out, mut weights) = (vec![0.0; count * rows], vec![0.0; columns]);
+    for (row, codes) in unshuffled.as_deref().unwrap_or(codes).chunks(row_bytes).enumerate() {
+        dequantize_row(format.scheme(), codes, scales, row, &mut weights);
+        for (index, vector) in vectors.chunks(columns).enumerate() {
+            out[index * rows + row] = dot(&weights, vector);
+        }
+    }
+    Ok(out)
+}
+
+/// Partial sums keep the error of a long row small, and let the compiler vectorise.
+fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<32>(), right.as_chunks::<32>());
+    let mut sums = [0.0; 32];
+    for (left, right) in left.iter().zip(right) {
+        sums = std::array::from_fn(|lane| sums[lane] + left[lane] * right[lane]);
+    }
+    sums.into_iter().chain(left_rest.iter().zip(right_rest).map(|(left, right)| left * right)).sum()
+}
+
+/// A GEMM's f32 result, `[token][n]`, from dequantised tokens `x`, `[token][k]`. `w` may be padded beyond `k`.
+pub fn gemm(product: Product<'_>, w: &Matrix<'_>, x: &[f32], k: usize, bias: Option<&[f32]>) -> Result<Vec<f32>> {
+    if k == 0 || k > w.columns || !x.len().is_multiple_of(k) {
+        let problem = format!("holds {} values in rows of {k}, but the weights have {} columns", x.len(), w.columns);
+        return Err(Error::operand("x", problem));
+    }
+    let padding = std::iter::repeat_n(&0.0, w.columns - k);
+    let padded: Vec<f32> = x.chunks(k).flat_map(|token| token.iter().chain(padding.clone())).copied().collect();
+    let mut out = product(w, &padded)?;
+    if let Some(bias) = bias {
+        if bias.len() != w.rows {
+            return Err(Error::operand("bias", format!("holds {} values, but N is {}", bias.len(), w.rows)));
+        }
+        out.iter_mut().zip(bias.iter().cycle()).for_each(|(value, bias)| *value += bias);
+    }
+    Ok(out)
+}

@@ -1,0 +1,124 @@
+//! A fused MoE call: what planning fixes, and what each run supplies.
+
+mod problem;
+pub mod reference;
+mod weights;
+
+pub use self::problem::{Activation, MAX_TOPK, MoeProblem};
+pub use self::weights::{ExpertLayout, ExpertShape, ExpertWeights, Holds, MAX_EXPERTS, TensorShape};
+use super::operator::{check_axis, presence};
+use crate::{ActivationFormat, Dtype, Error, Mem, MemMut, Place, Result};
+
+/// The most experts over all ranks.
+const MAX_GLOBAL_EXPERTS: usize = 4096;
+
+/// How the ids in `topk_ids` become local experts. An id that leads to none adds nothing and reads nothing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum ExpertFilter {
+    /// Ids are local.
+    None,
+    /// This many i32s, non-zero for each local expert, whose index is the count of those before it.
+    Mask(usize),
+    /// This many i32s, each a local index or -1.
+    Map(usize),
+}
+
+/// All that a MoE plan depends on.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct MoeSpec {
+    /// The table key.
+    pub problem: MoeProblem,
+    /// The packed weights.
+    pub layout: ExpertLayout,
+    /// Expert parallelism.
+    pub filter: ExpertFilter,
+    /// The caller's cap on the gate and up values; see [`MoeSpec::limit`].
+    pub swiglu_limit: Option<f32>,
+    /// Whether gate and up are rounded to bf16 before the activation, as engines that store them round them.
+    pub round_gate_up: bool,
+}
+
+/// A MoE's operands, all contiguous and row-major.
+#[derive(Debug)]
+pub struct MoeArgs<'a> {
+    /// `[token][model_dim]`, in the problem's type.
+    pub x: Mem<'a>,
+    /// What [`Backend::pack_experts`](crate::Backend::pack_experts) wrote.
+    pub weights: Mem<'a>,
+    /// `[token][topk]` f32.
+    pub topk_weight: Mem<'a>,
+    /// `[token][topk]` i32.
+    pub topk_ids: Mem<'a>,
+    /// The mask or map.
+    pub filter: Option<Mem<'a>>,
+    /// `[token][model_dim]`, in the problem's type.
+    pub out: MemMut<'a>,
+    /// At least [`Plan::workspace_bytes`](crate::Plan::workspace_bytes), with any contents, used by no other call in flight.
+    pub workspace: MemMut<'a>,
+}
+
+impl MoeSpec {
+    /// The call with no option, which is the one that the tuner times.
+    pub const fn timed(problem: MoeProblem, layout: ExpertLayout) -> Self {
+        Self { problem, layout, filter: ExpertFilter::None, swiglu_limit: None, round_gate_up: false }
+    }
+
+    /// Whether a call of `problem` may ask for [`MoeSpec::round_gate_up`].
+    pub fn can_round_gate_up(problem: &MoeProblem) -> bool {
+        problem.activations == ActivationFormat::Fp8 && problem.dtype == Dtype::Bf16
+    }
+
+    /// The cap L in force: the gate is at most L and up within -L to L. Infinite where there is none.
+    pub fn limit(&self) -> f32 {
+        let default = if self.problem.activation == Activation::Swiglu { 7.0 } else { f32::INFINITY };
+        self.swiglu_limit.filter(|&limit| limit != 0.0).unwrap_or(default)
+    }
+
+    /// Refuses what no kernel runs.
+    pub fn validate(&self) -> Result<()> {
+        self.problem.validate()?;
+        if self.layout.shape != self.problem.expert_shape() {
+            let (packed, needed) = (self.layout.shape, self.problem.expert_shape());
+            return Err(Error::operand("packed", format!("holds {packed:?}, but the call needs {needed:?}")));
+        }
+        if self.limit().is_nan() || self.limit() < 0.0 {
+            return Err(Error::operand("swiglu_limit", format!("is {}, but must be positive", self.limit())));
+        }
+        if self.round_gate_up && !Self::can_round_gate_up(&self.problem) {
+            return Err(Error::operand("round_gate_up", "is set, but needs FP8 experts and bf16 tokens"));
+        }
+        match self.filter {
+            ExpertFilter::None => Ok(()),
+            ExpertFilter::Mask(len) | ExpertFilter::Map(len) => {
+                check_axis("the length of the expert mask or map", len, 1, MAX_GLOBAL_EXPERTS)
+            }
+        }
+    }
+
+    /// Checks each operand's place and size.
+    pub fn check(&self, args: &MoeArgs<'_>, place: Place, workspace_bytes: usize) -> Result<()> {
+        let MoeProblem { token, model_dim, topk, dtype, .. } = self.problem;
+        args.x.expect("x", place, token * model_dim * dtype.bytes())?;
+        args.weights.expect("packed", place, self.layout.bytes)?;
+        args.topk_weight.expect("topk_weight", place, token * topk * 4)?;
+        args.topk_ids.expect("topk_ids", place, token * topk * 4)?;
+        match (self.filter, args.filter) {
+            (ExpertFilter::None, None) => {}
+            (ExpertFilter::Mask(len), Some(mask)) => mask.expect("expert_mask", place, len * 4)?,
+            (ExpertFilter::Map(len), Some(map)) => map.expect("expert_map", place, len * 4)?,
+            (ExpertFilter::Mask(_), None) => return Err(presence("expert_mask", false)),
+            (_, map) => return Err(presence("expert_map", map.is_some())),
+        }
+        args.out.as_mem().expect("out", place, token * model_dim * dtype.bytes())?;
+        args.workspace.as_mem().expect_at_least("workspace", place, workspace_bytes)
+    }
+}
+
+/// How much of a MoE to run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Stages {
+    /// The whole operator.
+    Both,
+    /// Up to the end of the first GEMM, leaving `out` alone. The tuner times this for `us1`.
+    First,
+}

@@ -1,0 +1,42 @@
+//! The twins of the MoE kernels' `Args`, whose fields are explained where the kernels declare them.
+
+use crate::runtime::Pointer;
+use crate::runtime::args::{kernel_enum, kernel_struct};
+
+kernel_enum! {
+    /// What `filter` holds.
+    pub enum Filter: u32 { Unfiltered, Mask, Map }
+}
+
+kernel_struct! {
+    /// See `prepare.cu`.
+    pub struct PrepareArgs<'a> {
+        x: Pointer<'a>, ids: Pointer<'a>, filter: Pointer<'a>, weights: Pointer<'a>,
+        tokens: Pointer<'a>, token_scales: Pointer<'a>, tile_count: Pointer<'a>, tiles: Pointer<'a>,
+        token_of_row: Pointer<'a>, weight_of_row: Pointer<'a>, row_of_slot: Pointer<'a>,
+        counters: Pointer<'a>, sorter_counts: Pointer<'a>, panels: Pointer<'a>,
+        token_count: usize, columns: usize, blocks: usize, topk: usize, experts: usize,
+        filter_kind: Filter, filter_len: usize,
+        tile_shift: u32, granule: usize, sorters: usize, counter_count: usize,
+        fetchers: usize, fetches: usize, panel_bytes: usize, expert_panels: usize, only_counts: u32,
+    }
+
+    /// See `schedule.cuh`.
+    pub struct GemmArgs<'a> {
+        panels: Pointer<'a>, factors: Pointer<'a>, bias: Pointer<'a>, tokens: Pointer<'a>, token_scales: Pointer<'a>,
+        tile_count: Pointer<'a>, tiles: Pointer<'a>, token_of_row: Pointer<'a>, weight_of_row: Pointer<'a>,
+        out: Pointer<'a>, out_scales: Pointer<'a>, partials: Pointer<'a>, counters: Pointer<'a>, tickets: Pointer<'a>,
+        row_tiles: usize, blocks: usize, limit: f32, alpha: f32, up_offset: f32, expert_tiles: usize, plane_rows: usize,
+    }
+
+    /// See `rescale.cu`.
+    pub struct RescaleArgs<'a> {
+        codes: Pointer<'a>, scales: Pointer<'a>, rows: usize, blocks: usize, row_pitch: usize, block_pitch: usize,
+    }
+
+    /// See `combine.cu`.
+    pub struct CombineArgs<'a> {
+        results: Pointer<'a>, row_of_slot: Pointer<'a>, weights: Pointer<'a>, out: Pointer<'a>,
+        token_count: usize, plane_rows: usize, out_chunks: usize, out_pitch: usize, planes_each: usize,
+    }
+}
