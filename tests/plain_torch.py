@@ -35,6 +35,13 @@ def rounded(x, activations):
     return dequantize(*tilehone.quantize(x.cpu(), scheme), scheme)
 
 
+def rounded_with_ue8m0(x):
+    """`x` in FP8 with a scale for each 128 that is a power of two. Its width is whole blocks."""
+    groups = x.cpu().float().unflatten(-1, (-1, 128))
+    scales = (groups.abs().amax(-1, keepdim=True).clamp_min(1e-10) / 448).log2().ceil().exp2()
+    return ((groups / scales).to(FP8).float() * scales).flatten(-2)
+
+
 def assert_rows_close(got, want, limit):
     assert got.shape == want.shape
     got, want = got.cpu().float().flatten(0, -2), want.cpu().float().flatten(0, -2)
@@ -110,6 +117,15 @@ class Experts:
                 h = (F.silu if activation == "silu" else F.gelu)(gate) * up
             y = rounded(h.to(x.dtype), activations) @ self.down[expert].t()
             out.index_add_(0, rows, (y + (self.bias2[expert].cpu() if self.biased else 0)) * (1 if early else gain))
+        return out
+
+    def reference_with_ue8m0(self, x, gains, ids):
+        values, out = rounded_with_ue8m0(x), torch.zeros(x.shape)
+        for expert in range(self.count):
+            rows, slots = (ids.cpu() == expert).nonzero(as_tuple=True)
+            gate, up = (values[rows] @ self.gate_up[expert].t()).bfloat16().chunk(2, -1)
+            y = rounded_with_ue8m0(F.silu(gate) * up) @ self.down[expert].t()
+            out.index_add_(0, rows, y * gains.cpu().float()[rows, slots, None])
         return out
 
     def check(self, got, x, gains, ids, activations=None, **options):

@@ -86,17 +86,20 @@ def linear(
     bias: Tensor | None = None,
     *,
     dtype: torch.dtype | None = None,
+    ue8m0_from: int | None = None,
 ) -> Tensor:
     """`x @ w.T + bias`, from `[..., K]` to `[..., N]`.
 
     Without `x_scale`, `x` is bf16 or fp16 and is quantised here. With it, `x` is float8_e4m3fn and `x_scale` is
     `[..., ceil(K/128)]` with any strides; GPUs read column-major scales fastest. `bias` is `[N]`, and is added before
     the one rounding. The result's `dtype` defaults to that of a 16-bit `x`, and otherwise to bf16.
+
+    From `ue8m0_from` tokens up, a 16-bit `x` is quantised with scales that are powers of two.
     """
     if not isinstance(packed, PackedLinear):
         raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_linear")
     run = _linear_operator if needs_dispatcher(x, x_scale, bias, packed.weight, packed.scale) else _linear
-    out: Tensor = run(x, x_scale, packed.weight, packed.scale, packed.in_features, bias, dtype)
+    out: Tensor = run(x, x_scale, packed.weight, packed.scale, packed.in_features, bias, dtype, ue8m0_from)
     return out
 
 
@@ -153,6 +156,7 @@ def _linear(
     k: int,
     bias: Tensor | None,
     dtype: torch.dtype | None,
+    ue8m0_from: int | None = None,
 ) -> Tensor:
     """`w` and `w_scale` are what `pack_linear` makes."""
     ordinal = w.get_device()
@@ -170,7 +174,9 @@ def _linear(
         check_shape("bias", bias, n)
         bias = dense(bias, ordinal)
     out = _output(x, shape, n, dtype or (x.dtype if x_scale is None else torch.bfloat16))
-    _run(ordinal, dense(x, ordinal), x_scale, w, w_scale, bias, out, (x.numel() // k, n, k), False, True)
+    m = x.numel() // k
+    ue8m0 = ue8m0_from is not None and m >= ue8m0_from
+    _run(ordinal, dense(x, ordinal), x_scale, w, w_scale, bias, out, (m, n, k), False, True, ue8m0)
     return out
 
 
@@ -182,9 +188,10 @@ def _checked_linear(
     k: int,
     bias: Tensor | None,
     dtype: torch.dtype | None,
+    ue8m0_from: int | None = None,
 ) -> Tensor:
     _check_packed(w, w_scale)
-    return _linear(x, x_scale, w, w_scale, k, bias, dtype)
+    return _linear(x, x_scale, w, w_scale, k, bias, dtype, ue8m0_from)
 
 
 def _check_packed(w: Tensor, w_scale: Tensor) -> None:
@@ -202,6 +209,7 @@ def _linear_output(
     k: int,
     bias: Tensor | None,
     dtype: torch.dtype | None,
+    ue8m0_from: int | None = None,
 ) -> Tensor:
     return _output(x, x.shape, w.shape[0], dtype or (x.dtype if x_scale is None else torch.bfloat16))
 
@@ -268,6 +276,7 @@ def _run(
     size: tuple[int, int, int],
     preshuffled: bool,
     constant_weights: bool,
+    ue8m0: bool = False,
 ) -> None:
     """Every operand but `x_scale` has been checked, and is dense."""
     strides: tuple[int, ...]
@@ -288,7 +297,7 @@ def _run(
         x_scale = scales
     bias_type = None if bias is None else FLOATS[bias.dtype]
     plan = _native.plan_gemm(
-        device(ordinal), size, preshuffled, values, strides, HALVES[out.dtype], bias_type, constant_weights
+        device(ordinal), size, preshuffled, values, strides, HALVES[out.dtype], bias_type, constant_weights, ue8m0
     )
     plan.run(stream_of(ordinal), x, x_scale, w, w_scale, bias, out, workspace(x, plan.workspace_bytes))
 

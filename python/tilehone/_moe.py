@@ -155,7 +155,7 @@ def moe(
     expert_map: Tensor | None = None,
     *,
     doweight_stage1: bool = False,
-    round_gate_up: bool = False,
+    ue8m0: bool = False,
 ) -> Tensor:
     """Sends each token of `x`, bf16 or fp16 `[..., H]`, through its experts, and sums their weighted results.
 
@@ -169,8 +169,8 @@ def moe(
         expert_mask: For expert parallelism, 1 for each global expert that is local and 0 for the others.
         expert_map: Or else each global expert's local index, and -1 for the others.
         doweight_stage1: Applies the routing weights before the activation instead of at the end.
-        round_gate_up: Rounds gate and up to bf16 before the activation, as engines that store them do. The result is
-            then closer to theirs, and a little further from the exact one. For FP8 experts and bf16 tokens.
+        ue8m0: Rounds activations as vLLM does by default: with scales that are powers of two, and with gate, up and
+            the gate's SiLU each in bf16. For FP8 experts, bf16 tokens and "silu".
     """
     if not isinstance(packed, PackedExperts):
         raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_experts")
@@ -189,7 +189,7 @@ def moe(
         expert_mask,
         expert_map,
         doweight_stage1,
-        round_gate_up,
+        ue8m0,
     )
     return out
 
@@ -207,7 +207,7 @@ def run(
     expert_mask: Tensor | None,
     expert_map: Tensor | None,
     doweight_stage1: bool,
-    round_gate_up: bool = False,
+    ue8m0: bool = False,
 ) -> Tensor:
     ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
     hidden = described.model_dim
@@ -239,7 +239,7 @@ def run(
         activation,
         swiglu_limit,
         bool(doweight_stage1),
-        bool(round_gate_up),
+        bool(ue8m0),
         kind,
     )
     x, topk_weight, topk_ids = dense(x, ordinal), dense(topk_weight, ordinal), _int32(topk_ids, ordinal)

@@ -92,6 +92,7 @@ def plan_gemm(
     out: str,
     bias: str | None,
     constant_weights: bool,
+    ue8m0: bool,
 ) -> GemmPlan: ...
 def expert_layout(
     device: Device, stream: int, weights: str, sizes: tuple[int, int, int], checkpoint: _Checkpoint
@@ -108,6 +109,6 @@ def plan_moe(
     activation: str,
     swiglu_limit: float | None,
     doweight_stage1: bool,
-    round_gate_up: bool,
+    ue8m0: bool,
     filter: tuple[bool, int] | None,
 ) -> MoePlan: ...

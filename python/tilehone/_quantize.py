@@ -20,7 +20,7 @@ from ._tensors import (
     wrong_shape,
 )
 
-Scheme = Literal["fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4"]
+Scheme = Literal["fp8_1x128", "fp8_128x128", "mxfp8", "mxfp4", "fp8_1x128_ue8m0"]
 
 
 def quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
@@ -33,7 +33,8 @@ def quantize(x: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
     | `mxfp8`       | float8_e4m3fn `[..., K]`       | E8M0 as uint8 `[..., ceil(K/32)]`        |
     | `mxfp4`       | e2m1 pairs as uint8 `[..., K/2]` | E8M0 as uint8 `[..., ceil(K/32)]`      |
 
-    The bits are those of AITER's reference quantisers, on every device.
+    The bits are those of AITER's reference quantisers, on every device. `fp8_1x128_ue8m0` is `fp8_1x128` with each
+    scale rounded up to a power of two.
     """
     result: tuple[Tensor, Tensor] = (_operator if needs_dispatcher(x) else _quantize)(x, scheme)
     return result

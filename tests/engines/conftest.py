@@ -18,14 +18,14 @@ SECONDS = 600
 def engines():
     """Runs a script of this folder once for each engine, side by side. Returns what each has saved.
 
-    An engine is a name and its variables. The plug-in is on in the one named `tilehone`.
+    The plug-in is on in the one named `tilehone`.
     """
 
-    def run(script, folder, **engines):
+    def run(script, folder, *engines):
         running = {}
         try:
-            for name, variables in engines.items():
-                env, log = environment(name == "tilehone") | variables, folder / f"{name}.log"
+            for name in engines:
+                env, log = environment(name == "tilehone"), folder / f"{name}.log"
                 paths = [str(HERE.parent.parent / "benchmarks/engines"), env.get("PYTHONPATH")]
                 env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
                 with log.open("w") as file:

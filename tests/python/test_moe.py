@@ -112,11 +112,13 @@ def test_a_bad_operand_is_refused_by_name(device, layer):
             call()
 
 
-def test_gate_and_up_are_rounded_on_request_for_fp8_experts_alone(device):
+@pytest.mark.parametrize("count", [3, 200])
+def test_ue8m0_rounds_each_step_as_vllm_does(device, count):
     layer = Experts(device)
-    x, gains, ids = inputs = layer.inputs(33)
-    exact, rounded = (tilehone.moe(x, layer.packed, gains, ids, round_gate_up=asked) for asked in (False, True))
-    layer.check(rounded, *inputs)
-    assert not torch.equal(exact, rounded)
-    with pytest.raises(ValueError, match="`round_gate_up`: is set, but needs FP8 experts"):
-        tilehone.moe(x, Experts(device, "mxfp4").packed, gains, ids, round_gate_up=True)
+    x, gains, ids = layer.inputs(count)
+    got = tilehone.moe(x, layer.packed, gains, ids, ue8m0=True)
+    want = layer.reference_with_ue8m0(x, gains, ids)
+    # Without these roundings a row differs by 0.06. What is left is the odd code that a last bit flips.
+    assert (got.cpu().float() - want).norm() < 0.012 * want.norm()
+    with pytest.raises(ValueError, match="`ue8m0`: is set, but needs FP8 experts"):
+        tilehone.moe(x, Experts(device, "mxfp4").packed, gains, ids, ue8m0=True)

@@ -7,7 +7,7 @@ from real_models import engine, load
 
 import checkpoints
 import tilehone
-from plain_torch import GEMM_LIMIT, assert_rows_close, dequantize, rounded, same_bits, tokens
+from plain_torch import GEMM_LIMIT, assert_rows_close, dequantize, rounded, rounded_with_ue8m0, same_bits, tokens
 
 QUANTISED = [style for style, (_, quantization) in checkpoints.STYLES.items() if quantization]
 
@@ -85,6 +85,20 @@ def test_a_linear_layer_keeps_its_weights_and_compiles_to_one_graph(tmp_path):
     for result, x in zip(got, (first, second, first), strict=True):
         want.check(result, x)
     assert same_bits(layer.weight.data, want.w)
+
+
+@pytest.mark.parametrize("count", [31, 32])
+def test_activations_take_ue8m0_scales_wherever_vllms_own_would(tmp_path, monkeypatch, count):
+    monkeypatch.setattr("vllm.utils.deep_gemm.is_deep_gemm_e8m0_used", lambda: True)
+    experts, projection = checkpoints.qwen(tmp_path)
+    x, *_ = inputs = experts.inputs(count)
+    with engine(tmp_path) as config:
+        model = load(config)
+        mixed, projected = run_experts(config, model, *inputs), model.model.layers[0].self_attn.o_proj(x)[0]
+    values = rounded_with_ue8m0(x) if count >= 32 else rounded(x, "fp8")
+    assert_rows_close(projected, values @ dequantize(projection.w, projection.w_scale, "fp8_128x128").t(), GEMM_LIMIT)
+    want = experts.reference_with_ue8m0(*inputs)
+    assert (mixed.float() - want).norm() < 0.012 * want.norm()
 
 
 def test_router_weights_may_apply_to_the_input(tmp_path):

@@ -39,21 +39,21 @@ described! {
         /// e4m3 with an f32 scale per 128x128.
         Fp8 => WeightDescription {
             name: "fp8",
-            scheme: QuantScheme { name: "fp8_128x128", element: Element::E4m3, scale: Scale::F32, group: (BLOCK, BLOCK) },
+            scheme: QuantScheme { name: "fp8_128x128", element: Element::E4m3, scale: Scale::F32, group: (BLOCK, BLOCK), ue8m0: false },
             activations: &[ActivationFormat::Fp8],
             aiter_quant_types: &["per_1x128", "per_128x128"],
         },
         /// e2m1, two to a byte, with an E8M0 scale per 1x32.
         Mxfp4 => WeightDescription {
             name: "mxfp4",
-            scheme: QuantScheme { name: "mxfp4", element: Element::E2m1, scale: Scale::E8m0, group: (1, MX_GROUP) },
+            scheme: QuantScheme { name: "mxfp4", element: Element::E2m1, scale: Scale::E8m0, group: (1, MX_GROUP), ue8m0: false },
             activations: &[ActivationFormat::Mxfp8, ActivationFormat::Mxfp4, ActivationFormat::Unquantized],
             aiter_quant_types: &["per_1x32"],
         },
         /// e4m3 with an E8M0 scale per 1x32.
         Mxfp8 => WeightDescription {
             name: "mxfp8",
-            scheme: QuantScheme { name: "mxfp8", element: Element::E4m3, scale: Scale::E8m0, group: (1, MX_GROUP) },
+            scheme: QuantScheme { name: "mxfp8", element: Element::E4m3, scale: Scale::E8m0, group: (1, MX_GROUP), ue8m0: false },
             activations: &[ActivationFormat::Mxfp8, ActivationFormat::Unquantized],
             aiter_quant_types: &["per_1x32"],
         },
@@ -181,15 +181,33 @@ pub struct QuantScheme {
     pub scale: Scale,
     /// The rows and columns that share a scale.
     pub group: (usize, usize),
+    /// Whether f32 scales are rounded up to powers of two, as a checkpoint's `scale_fmt: ue8m0` asks of activations.
+    pub ue8m0: bool,
 }
 
 impl QuantScheme {
     /// The scheme of FP8 activations: e4m3 with an f32 scale per 128 of a row.
     pub const FP8_ROWS: Self = Self { name: "fp8_1x128", group: (1, BLOCK), ..WeightFormat::Fp8.scheme() };
 
+    /// The same with scales that are powers of two.
+    pub const FP8_ROWS_UE8M0: Self = Self { name: "fp8_1x128_ue8m0", ue8m0: true, ..Self::FP8_ROWS };
+
+    /// The scheme of FP8 activations, with either kind of scale.
+    pub const fn fp8_rows(ue8m0: bool) -> Self {
+        if ue8m0 { Self::FP8_ROWS_UE8M0 } else { Self::FP8_ROWS }
+    }
+
+    /// The scale that is stored for a group whose largest magnitude is `ratio` times the largest code, before a type
+    /// such as E8M0 rounds it.
+    #[inline(always)]
+    pub const fn scale_for(self, ratio: f32) -> f32 {
+        const FRACTION: u32 = 0x7F_FFFF;
+        if self.ue8m0 && ratio.is_finite() { f32::from_bits((ratio.to_bits() + FRACTION) & !FRACTION) } else { ratio }
+    }
+
     /// Every scheme.
     pub fn all() -> impl Iterator<Item = Self> + Clone {
-        [Self::FP8_ROWS].into_iter().chain(WeightFormat::ALL.map(WeightFormat::scheme))
+        [Self::FP8_ROWS].into_iter().chain(WeightFormat::ALL.map(WeightFormat::scheme)).chain([Self::FP8_ROWS_UE8M0])
     }
 
     /// Bytes of codes in a row of `columns` values.

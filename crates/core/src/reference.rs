@@ -5,5 +5,5 @@
 //! Tokens are independent, so to check some rows of a large call, pass only those.
 
 pub use crate::op::gemm::reference::{Product, gemm, product};
-pub use crate::op::moe::reference::{Moe, activate, local_expert};
+pub use crate::op::moe::reference::{Moe, activate, local_expert, silu_in_bf16};
 pub use crate::op::quantize::reference::{Quantized, quantize, round_trip};

@@ -52,7 +52,7 @@ impl GemmPlan {
                     GemmInput::Values(dtype) => {
                         values.resize(k, 0.0);
                         convert::widen(dtype, &x[token * k * dtype.bytes()..][..k * dtype.bytes()], &mut values);
-                        self.engine.load_values(&values, Some(QuantScheme::FP8_ROWS), row);
+                        self.engine.load_values(&values, Some(QuantScheme::fp8_rows(self.spec.ue8m0)), row);
                     }
                 }
             }

@@ -8,7 +8,7 @@ type Scheme = (&'static str, usize, &'static [&'static str], &'static [&'static 
 
 #[pyfunction]
 pub(crate) fn schemes() -> Vec<Scheme> {
-    let described = |QuantScheme { name, element, scale, group }| {
+    let described = |QuantScheme { name, element, scale, group, .. }| {
         (name, element.describe().bits, element.describe().torch_dtypes, scale.describe().torch_dtypes, group)
     };
     QuantScheme::all().map(described).collect()

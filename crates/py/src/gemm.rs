@@ -34,6 +34,7 @@ pub(crate) fn plan_gemm(
     out: &str,
     bias: Option<&str>,
     constant_weights: bool,
+    ue8m0: bool,
 ) -> Result<GemmPlan> {
     let (m, n, k) = size;
     let layout = if preshuffled { WeightLayout::Preshuffled } else { WeightLayout::Plain };
@@ -42,7 +43,7 @@ pub(crate) fn plan_gemm(
         None => GemmInput::Quantized { scale_strides: scale_strides.into() },
     };
     let (out, bias) = (formats::dtype(out)?, bias.map(formats::dtype).transpose()?);
-    let spec = GemmSpec { problem: GemmProblem { m, n, k, layout }, input, out, bias, constant_weights };
+    let spec = GemmSpec { problem: GemmProblem { m, n, k, layout }, input, out, bias, constant_weights, ue8m0 };
     let plan = device.gemms.get_or_plan(py, spec, || device.inner.plan(&Spec::Gemm(spec)))?;
     let workspace_bytes = plan.workspace_bytes();
     Ok(GemmPlan { plan, place: device.inner.place(), x_scale_bytes: spec.x_scale_bytes(), workspace_bytes })

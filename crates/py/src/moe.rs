@@ -34,7 +34,7 @@ pub(crate) fn plan_moe(
     activation: &str,
     swiglu_limit: Option<f32>,
     doweight_stage1: bool,
-    round_gate_up: bool,
+    ue8m0: bool,
     filter: Option<(bool, usize)>,
 ) -> Result<MoePlan> {
     let (layout, (token, topk)) = (layout.0, size);
@@ -56,8 +56,8 @@ pub(crate) fn plan_moe(
         Some((true, len)) => ExpertFilter::Mask(len),
         Some((false, len)) => ExpertFilter::Map(len),
     };
-    let spec = MoeSpec { problem, layout, filter, swiglu_limit, round_gate_up };
-    let key = (problem, layout, filter, swiglu_limit.map(f32::to_bits), round_gate_up);
+    let spec = MoeSpec { problem, layout, filter, swiglu_limit, ue8m0 };
+    let key = (problem, layout, filter, swiglu_limit.map(f32::to_bits), ue8m0);
     let plan = device.moes.get_or_plan(py, key, || device.inner.plan(&Spec::Moe(spec)))?;
     Ok(MoePlan { workspace_bytes: plan.workspace_bytes(), plan, place: device.inner.place() })
 }

@@ -93,9 +93,9 @@ def _declare_mxfp4_blocks(module: nn.Module, name: str) -> None:
 
 @register_quantization_config(METHOD)
 class _StoredConfig(FineGrainedFP8Config):
-    def __init__(self, stored_method: str = "fp8", **fields: Any) -> None:
+    def __init__(self, stored_method: str = "fp8", expert_dtype: str = "fp8", **fields: Any) -> None:
         super().__init__(**fields)
-        self.stored_method = stored_method
+        self.stored_method, self.expert_dtype = stored_method, expert_dtype
 
 
 @register_quantizer(METHOD)

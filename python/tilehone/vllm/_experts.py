@@ -12,6 +12,7 @@ from .._moe import Activation, Activations, Weights, moe
 from .._tensors import MX_GROUP, blocks
 from ._internals import ReceivesQuantised
 from ._layouts import Checkpoint, gate_first, whole_blocks
+from ._platform import uses_ue8m0
 from ._storage import ExpertStorage
 
 
@@ -27,6 +28,7 @@ class TilehoneExperts(ReceivesQuantised):
     activations: Activations
     activation: Activation
     storage: ExpertStorage
+    ue8m0: bool
 
     # vLLM's runner routes each rank's own tokens, and leaves it to `apply` to move them between ranks.
     is_monolithic = False
@@ -101,8 +103,7 @@ class TilehoneExperts(ReceivesQuantised):
             self.moe.swiglu_limit,
             expert_map=layer.expert_map,
             doweight_stage1=layer.apply_router_weight_on_input,
-            # vLLM's kernels store gate and up, and each difference in a last bit there can flip an FP8 code.
-            round_gate_up=self.activations == "fp8" and x.dtype == torch.bfloat16,
+            ue8m0=self.ue8m0,
         )
         if travels:
             out = get_ep_group().combine(out, parallel.is_sequence_parallel)
@@ -144,6 +145,7 @@ def adopt(stock: Any, weights: Weights, activations: Activations, activation: Ac
     vars(method).update(vars(stock))
     method.weights, method.activations, method.activation = weights, activations, activation
     method.storage = ExpertStorage()
+    method.ue8m0 = (activations, activation, stock.moe.in_dtype) == ("fp8", "silu", torch.bfloat16) and uses_ue8m0()
     # vLLM names this class in its list of each layer's kernels.
     method.experts_cls = TilehoneExperts
     if hasattr(method, "mxfp4_backend"):

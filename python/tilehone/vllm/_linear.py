@@ -9,7 +9,10 @@ from vllm.model_executor.utils import replace_parameter
 from .._gemm import PackedLinear, linear
 from .._tensors import BLOCK, FLOATS, f32_scales, ordinal_of
 from ._internals import BlockLinearKernel, stock_linear_kernel
-from ._platform import obstacle
+from ._platform import obstacle, uses_ue8m0
+
+# For fewer tokens vLLM runs FlashInfer's kernel, which takes its scales as they are.
+_UE8M0_TOKENS = 32
 
 
 class TilehoneLinearKernel(BlockLinearKernel):
@@ -17,6 +20,7 @@ class TilehoneLinearKernel(BlockLinearKernel):
 
     stock: Any = None
     """vLLM's kernel, for a layer that turns out after loading not to be ours."""
+    ue8m0_from: int | None = None
 
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> tuple[bool, str | None]:
@@ -33,6 +37,7 @@ class TilehoneLinearKernel(BlockLinearKernel):
             self.stock = self.stock or stock_linear_kernel(self.config, TilehoneLinearKernel)
             self.stock.process_weights_after_loading(layer)
             return
+        self.ue8m0_from = _UE8M0_TOKENS if uses_ue8m0() else None
         params = self._get_layer_params(layer)
         scale = params.block_scale.data
         replace_parameter(layer, params.block_scale_attr, f32_scales("w_scale", scale, ordinal_of("w", scale), FLOATS))
@@ -43,7 +48,7 @@ class TilehoneLinearKernel(BlockLinearKernel):
             return out
         params = self._get_layer_params(layer)
         packed = PackedLinear(params.weight, params.block_scale, params.weight.shape[1])
-        return linear(x, packed, bias=bias, dtype=self.config.out_dtype)
+        return linear(x, packed, bias=bias, dtype=self.config.out_dtype, ue8m0_from=self.ue8m0_from)
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         return linear(A, PackedLinear(B, Bs, B.shape[1]), As, dtype=self.config.out_dtype)

@@ -1,7 +1,8 @@
-"""What rules out layers of either kind."""
+"""What layers of either kind must know of this process: what rules them out, and how vLLM would round."""
 
 import torch
 from vllm.platforms import current_platform
+from vllm.utils import deep_gemm
 
 from vllm import envs
 
@@ -18,3 +19,8 @@ def obstacle(dtype: torch.dtype) -> str | None:
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set, and tilehone's kernels depend on the batch size"
     return dtype_obstacle(dtype)
+
+
+def uses_ue8m0() -> bool:
+    """Whether vLLM's own kernels would round the scales of FP8 activations up to powers of two, as is its default."""
+    return bool(deep_gemm.is_deep_gemm_e8m0_used())

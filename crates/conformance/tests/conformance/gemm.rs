@@ -107,6 +107,12 @@ fn sixteen_bit_input_is_quantised_first() {
 }
 
 #[test]
+fn sixteen_bit_input_takes_ue8m0_scales_on_request() {
+    let specs = [1, 8, 33, 300].map(|m| GemmSpec { ue8m0: true, ..linear(m, 384, 1024, Bf16) });
+    check_all(specs.map(Gemm::random), 3);
+}
+
+#[test]
 fn bias_of_any_type_is_added_before_the_one_rounding() {
     let options = [(F16, None), (Bf16, Some(Bf16)), (Bf16, Some(F32)), (F16, Some(F16)), (F16, Some(Bf16))];
     let specs = [plain(6, 264, 2048), plain(140, 264, 256), row_major(plain(140, 203, 256))];

@@ -136,11 +136,11 @@ fn a_result_beyond_fp16_is_weighted_before_it_is_rounded() {
 }
 
 #[test]
-fn gate_and_up_are_rounded_to_bf16_on_request() {
+fn vllms_roundings_give_exact_bits() {
     let cases = [5, 150].map(|tokens| {
         let mut case = case(problem(FP8, tokens, SIZES), Rows::Dense, Rows::Selecting);
         let (rows, unrounded) = ([0, 1], case.reference(&[0, 1]));
-        case.spec.round_gate_up = true;
+        case.spec.ue8m0 = true;
         assert_ne!(case.reference(&rows), unrounded);
         case
     });

@@ -10,7 +10,7 @@ const MAGNITUDE: u32 = 0x7FFF_FFFF;
 #[inline(always)]
 pub fn quantize(scheme: QuantScheme, values: &[f32], columns: usize, codes: &mut [u8], scales: &mut [u8]) {
     match (scheme.element, scheme.scale, scheme.group) {
-        (Element::E4m3, Scale::F32, (_, BLOCK)) => fp8(values, columns, codes, scales.as_chunks_mut().0),
+        (Element::E4m3, Scale::F32, (_, BLOCK)) => fp8(scheme, values, columns, codes, scales.as_chunks_mut().0),
         (Element::E4m3, Scale::E8m0, (1, MX_GROUP)) => mx::<false>(values, codes, scales),
         (Element::E2m1, Scale::E8m0, (1, MX_GROUP)) => mx::<true>(values, codes, scales),
         // Any other scheme is right by way of the reference, only slower.
@@ -23,14 +23,14 @@ pub fn quantize(scheme: QuantScheme, values: &[f32], columns: usize, codes: &mut
 }
 
 #[inline(always)]
-fn fp8(values: &[f32], columns: usize, codes: &mut [u8], scales: &mut [[u8; 4]]) {
+fn fp8(scheme: QuantScheme, values: &[f32], columns: usize, codes: &mut [u8], scales: &mut [[u8; 4]]) {
     for (left, scale_bytes) in (0..columns).step_by(BLOCK).zip(scales) {
         let part = left..columns.min(left + BLOCK);
         let mut bits = 0;
         for row in values.chunks_exact(columns) {
             bits = bits.max(largest_bits(&row[part.clone()]));
         }
-        let ratio = f32::from_bits(bits) / E4m3::MAX;
+        let ratio = scheme.scale_for(f32::from_bits(bits) / E4m3::MAX);
         let scale = if ratio == 0.0 { 1.0 } else { ratio };
         *scale_bytes = scale.to_le_bytes();
         for (row, codes) in values.chunks_exact(columns).zip(codes.chunks_exact_mut(columns)) {

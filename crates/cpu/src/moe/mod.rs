@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use pack::Packing;
 use routing::Routing;
-use tilehone_core::{Args, BLOCK, MoeProblem, MoeSpec, Place, Plan, Result, Stages, Stream};
+use tilehone_core::{Args, BLOCK, MoeProblem, MoeSpec, Place, Plan, Result, Stages, Stream, reference};
 
 use crate::catalog::exact_in_bf16;
 use crate::config::{Config, Unit};
@@ -106,14 +106,14 @@ struct Job<'a> {
 impl Chunk<'_> {
     fn load(&self, x: &[u8], tokens: &mut [f32]) {
         let MoePlan { engine, row_words: [words, _], .. } = *self.plan;
-        let MoeProblem { model_dim, dtype, activations, .. } = self.plan.spec.problem;
+        let MoeProblem { model_dim, dtype, .. } = self.plan.spec.problem;
         let (batch, row_bytes) = (rows_per_job(model_dim), model_dim * dtype.bytes());
         let jobs = x.chunks(batch * row_bytes).zip(tokens.chunks_mut(batch * words));
         self.plan.pool.run(x.len() / dtype.bytes() * ELEMENT_WORK, jobs, |(x, rows)| {
             let mut values = vec![0.0; model_dim];
             for (x, row) in x.chunks_exact(row_bytes).zip(rows.chunks_exact_mut(words)) {
                 convert::widen(dtype, x, &mut values);
-                engine.load_values(&values, activations.scheme(), row);
+                engine.load_values(&values, self.plan.spec.activation_scheme(), row);
             }
         });
     }
@@ -142,7 +142,7 @@ impl Chunk<'_> {
 
     fn gate_and_up(&self, tokens: &[f32], intermediate: &mut [f32]) {
         let MoePlan { engine, stages: [config, _], row_words: [words, _], ref spec, ref packing, .. } = *self.plan;
-        let MoeProblem { model_dim, inter_dim, topk, activation, dtype, activations, .. } = spec.problem;
+        let MoeProblem { model_dim, inter_dim, topk, activation, dtype, .. } = spec.problem;
         let slots = &self.routing.slots;
         let tokens: Vec<&[f32]> = slots.iter().map(|slot| &tokens[slot / topk * words..][..words]).collect();
         let jobs =
@@ -161,13 +161,15 @@ impl Chunk<'_> {
                 let gate = &mut gate[..tile.rows.len()];
                 convert::add(gate, gate_bias);
                 convert::add(up, up_bias);
-                if spec.round_gate_up {
-                    convert::round(dtype, gate);
-                    convert::round(dtype, up);
+                if spec.ue8m0 {
+                    gate.iter_mut()
+                        .zip(up)
+                        .for_each(|(gate, up)| *gate = reference::silu_in_bf16(spec.limit(), *gate, *up));
+                } else {
+                    engine.activate(activation, spec.limit(), gate, up);
                 }
-                engine.activate(activation, spec.limit(), gate, up);
                 convert::round(dtype, gate);
-                engine.load_values(gate, activations.scheme(), out[index]);
+                engine.load_values(gate, spec.activation_scheme(), out[index]);
             });
         });
     }

@@ -85,7 +85,9 @@ impl Config {
             Self::Mma(config) => vec![config.source(problem.layout)],
             Self::Cublaslt => Vec::new(),
         };
-        sources.extend([Dtype::Bf16, Dtype::F16].map(|dtype| quantize::source(QuantScheme::FP8_ROWS, dtype)));
+        for scheme in [false, true].map(QuantScheme::fp8_rows) {
+            sources.extend([Dtype::Bf16, Dtype::F16].map(|dtype| quantize::source(scheme, dtype)));
+        }
         Ok(sources)
     }
 }

@@ -78,7 +78,10 @@ impl GemmPlan {
             }
         };
         let quantizer = |dtype| {
-            Ok((context.function(&quantize::source(QuantScheme::FP8_ROWS, dtype))?.beside_big_kernels()?, dtype))
+            Ok((
+                context.function(&quantize::source(QuantScheme::fp8_rows(spec.ue8m0), dtype))?.beside_big_kernels()?,
+                dtype,
+            ))
         };
         let quantizer = config.needs_quantizer(context.chip, spec).map(quantizer).transpose()?;
         Ok(Self { context, spec: *spec, staging, quantizer, engine })
@@ -118,7 +121,7 @@ impl GemmPlan {
         };
         let (codes, out) = (if staging.copies_codes { workspace } else { x }, whole.out.at(first * problem.n * 2));
         if let Some((kernel, dtype)) = self.quantizer {
-            let spec = QuantizeSpec { scheme: QuantScheme::FP8_ROWS, dtype, rows, columns: problem.k };
+            let spec = QuantizeSpec { scheme: QuantScheme::fp8_rows(self.spec.ue8m0), dtype, rows, columns: problem.k };
             let (code_columns, scale_strides) = (problem.padded_k(), staging.scale_strides);
             let to = quantize::Output { codes, code_columns, scales: x_scale, scale_strides };
             quantize::launch(kernel, stream, &spec, x, to)?;

@@ -8,8 +8,9 @@ using u64 = unsigned long long;
 
 // The host writes this header from its own enums, and ends each kernel's text with a HOST_FIELD for each argument.
 #include "enums.cuh"
-#define HOST_FIELD(name, at, bytes) \
-  static_assert(__INTADDR__(&((Args*)0)->name) == at && sizeof(Args{}.name) == bytes, "the host lays out " #name " otherwise")
+#define HOST_FIELD(name, at, bytes)                                                   \
+  static_assert(__INTADDR__(&((Args*)0)->name) == at && sizeof(Args{}.name) == bytes, \
+                "the host lays out " #name " otherwise")
 
 #define INLINE __device__ __forceinline__
 #define UNROLLED_FOR _Pragma("unroll") for

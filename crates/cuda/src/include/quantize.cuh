@@ -18,8 +18,11 @@ INLINE u32 largest_in_eight_lanes(u32 largest) {
   return largest;
 }
 
+// With ROUNDS_UP, the scale is the next power of two.
+template <bool ROUNDS_UP = false>
 INLINE float fp8_scale(u32 largest) {
-  const float scale = __fdiv_rn(__uint_as_float(largest), 448.f);
+  float scale = __fdiv_rn(__uint_as_float(largest), 448.f);
+  if (ROUNDS_UP && largest < 0x7f800000) scale = __uint_as_float(__float_as_uint(scale) + 0x7fffff & 0x7f800000);
   return scale == 0 ? 1.f : scale;
 }
 

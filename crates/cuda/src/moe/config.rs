@@ -196,13 +196,15 @@ impl Pair {
         Kernel { libtype: self.gate_up.libtype, name: self.gate_up.entry().name, name2: Some(self.down.entry().name) }
     }
 
-    pub fn sources(&self, problem: &MoeProblem, panels: Panels, round_gate_up: bool) -> Sources {
+    pub fn sources(&self, problem: &MoeProblem, panels: Panels, ue8m0: bool) -> Sources {
         let scheme = self.gate_up.scheme(problem, panels);
         let rescale = || Source::new::<RescaleArgs>("moe_rescale", include_str!("rescale.cu"));
         Sources {
-            prepare: scheme.define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu"))),
-            gate_up: self.gate_up.source(problem, panels).define("ROUND_GATE_UP", round_gate_up),
-            down: self.down.source(problem, panels).define("ROUND_GATE_UP", false),
+            prepare: scheme
+                .define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu")))
+                .define("UE8M0", ue8m0),
+            gate_up: self.gate_up.source(problem, panels).define("UE8M0", ue8m0),
+            down: self.down.source(problem, panels).define("UE8M0", false),
             combine: Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
                 .define("DTYPE", problem.dtype as usize)
                 .define("TOPK", problem.topk)
@@ -218,8 +220,9 @@ impl Pair {
         let mut sources = Vec::new();
         for panels in Panels::all(problem.weights) {
             sources.extend(self.sources(problem, panels, false).iter().cloned().chain([pack::source(panels)]));
-            if MoeSpec::can_round_gate_up(problem) {
-                sources.push(self.sources(problem, panels, true).gate_up);
+            if MoeSpec::allows_ue8m0(problem) {
+                let Sources { prepare, gate_up, .. } = self.sources(problem, panels, true);
+                sources.extend([prepare, gate_up]);
             }
         }
         sources

@@ -1,6 +1,6 @@
 // What a MoE GEMM's 256 math threads do with an item's sums: add its parts, activate, requantise and store.
 //
-// Macros   GELU, in place of the sigmoid forms; ROUND_GATE_UP, to round the activation's inputs to DTYPE; DOWEIGHT, to
+// Macros   GELU, in place of the sigmoid forms; UE8M0, to round gate, up and SiLU to bf16; DOWEIGHT, to
 //          apply routing weights: in stage 1 before the bias, and in stage 2 after it.
 #pragma once
 #include "decoder.cuh"
@@ -15,13 +15,17 @@ using Totals = float[2][ACC];
 constexpr u32 ROUND = TOKENS < 32 ? TOKENS : 32, EXCHANGE_PITCH = 272, EXCHANGE_BYTES = ROUND * EXCHANGE_PITCH;
 constexpr u32 FINISH_BYTES = STAGE == 1 ? 2 * EXCHANGE_BYTES + 16 : 0;
 
+// A value as vLLM would store it between two of its kernels, if its roundings are asked for.
+INLINE float as_stored(float value) { return UE8M0 ? __uint_as_float(pack_pair(BF16, 0, value)) : value; }
+
 INLINE float activate(const Args& args, float gate, float up) {
+  gate = as_stored(gate), up = as_stored(up);
   gate = min_or_nan(gate, args.limit), up = max_or_nan(min_or_nan(up, args.limit), -args.limit);
   if (GELU) return 0.5f * gate * (1 + erff(gate * 0.70710678f)) * up;
   // Flushing subnormals changes only sigmoids below 2^-126, and halves the instructions.
   float sigmoid = -1.44269504f * args.alpha * gate;
   asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3f800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-  return gate * sigmoid * (up + args.up_offset);
+  return as_stored(gate * sigmoid) * (up + args.up_offset);
 }
 
 // Leaves this CTA's part in memory. The last to arrive adds all parts in their order, and gets true.
@@ -77,11 +81,6 @@ INLINE float4 weighted(int stage, float4 sums, float weight) {
 }
 // The intermediate of two neighbouring columns, in the operator's type, from {gate, gate, up, up}.
 INLINE u32 activate_pair(const Args& args, float4 z) {
-  if (ROUND_GATE_UP) {
-    const float2 gate = unpack_pair(DTYPE, pack_pair(DTYPE, z.x, z.y));
-    const float2 up = unpack_pair(DTYPE, pack_pair(DTYPE, z.z, z.w));
-    z = {gate.x, gate.y, up.x, up.y};
-  }
   return pack_pair(DTYPE, activate(args, z.x, z.z), activate(args, z.y, z.w));
 }
 INLINE float routing_weight(const Args& args, const Item& item, u32 token) {

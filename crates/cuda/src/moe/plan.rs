@@ -61,8 +61,7 @@ pub struct MoePlan {
 impl MoePlan {
     pub fn new(context: &'static Context, spec: &MoeSpec, pair: Pair) -> Result<Self> {
         let (problem, panels, tile_rows) = (&spec.problem, pack::panels_of(&spec.layout)?, pair.gate_up.tokens);
-        let (scheme, sources) =
-            (pair.gate_up.scheme(problem, panels), pair.sources(problem, panels, spec.round_gate_up));
+        let (scheme, sources) = (pair.gate_up.scheme(problem, panels), pair.sources(problem, panels, spec.ue8m0));
         context.preload(&sources.iter().collect::<Vec<_>>())?;
         let at = Workspace::new(context.chip, problem, scheme, tile_rows);
         let [gate_up, down] = pack::arrange(&spec.layout, panels).0;

@@ -1,6 +1,7 @@
 // The form in which the tokens and the intermediate reach a MoE's MMAs: rows of blocks of 128 values.
 //
 // Macros   ACTIVATIONS, what the reference quantises to. DTYPE, the operator's type.
+//          UE8M0: FP8 scales are powers of two.
 //          WIDE = 0: e4m3 with an f32 scale per block. MX scales are folded in, relative to the block's largest.
 //          WIDE = 1: MMA_TYPE. MX values are dequantised, which bf16 holds exactly; FP8 keeps its scale.
 //          TERMS = 2: bf16 tokens as the sum of two e4m3 terms, a plane each, with one scale per block. That is exact
@@ -34,7 +35,7 @@ INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) 
   constexpr bool FOLDS_CODES = ACTIVATIONS == AS_MXFP8 && !WIDE;
   float scale = 1, factors[4];
   if constexpr (ACTIVATIONS == AS_FP8) {
-    scale = fp8_scale(largest_in_eight_lanes(largest_of(v)));
+    scale = fp8_scale<UE8M0>(largest_in_eight_lanes(largest_of(v)));
     divide(v, scale);
     if (WIDE)
       UNROLLED_FOR (int i = 0; i < 16; i++)

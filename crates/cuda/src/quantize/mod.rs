@@ -22,6 +22,7 @@ pub fn source(scheme: QuantScheme, dtype: Dtype) -> Source {
         .define("SCALE", scheme.scale as usize)
         .define("GROUP_ROWS", scheme.group.0)
         .define("GROUP_COLUMNS", scheme.group.1)
+        .define("UE8M0", scheme.ue8m0)
         .define("IN_TYPE", dtype as usize)
 }
 

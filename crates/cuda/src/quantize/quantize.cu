@@ -1,12 +1,12 @@
 // The stand-alone quantiser, which also feeds `linear`. Eight lanes take 128 values of a row.
 // For 128x128 blocks a CTA takes one block; otherwise it takes 32 runs of 128, in the order of memory.
 //
-// Macros   ELEMENT, SCALE, GROUP_ROWS and GROUP_COLUMNS, which describe the scheme; IN_TYPE.
+// Macros   ELEMENT, SCALE, GROUP_ROWS, GROUP_COLUMNS and UE8M0, which describe the scheme; IN_TYPE.
 // PDL      The next grid is admitted at once, so that a GEMM can fill its ring with weights meanwhile.
 #include "quantize.cuh"
 
 constexpr bool IS_FP8 = ELEMENT == E4M3 && SCALE == SCALE_F32 && GROUP_COLUMNS == 128;
-constexpr bool FP8_ROWS = IS_FP8 && GROUP_ROWS == 1, FP8_BLOCKS = IS_FP8 && GROUP_ROWS == 128;
+constexpr bool FP8_ROWS = IS_FP8 && GROUP_ROWS == 1, FP8_BLOCKS = IS_FP8 && GROUP_ROWS == 128 && !UE8M0;
 constexpr bool IS_MX = (ELEMENT == E4M3 || ELEMENT == E2M1) && SCALE == SCALE_E8M0 && GROUP_ROWS * GROUP_COLUMNS == 32;
 static_assert(FP8_ROWS || FP8_BLOCKS || IS_MX, "this kernel does not know the scheme");
 
@@ -71,7 +71,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   Values v;
   load(v, args, row, block);
   if (FP8_ROWS) {
-    const float scale = fp8_scale(largest_in_eight_lanes(largest_of(v)));
+    const float scale = fp8_scale<UE8M0>(largest_in_eight_lanes(largest_of(v)));
     if (writes_scales) static_cast<float*>(args.scales)[scales_at + u64(block) * args.group_stride] = scale;
     divide(v, scale);
   } else {

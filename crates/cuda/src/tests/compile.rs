@@ -64,11 +64,14 @@ fn the_quantisers_the_packers_and_the_tuners_kernels_compile_cleanly() {
 }
 
 #[test]
-fn the_kernels_that_weigh_fp16_results_or_round_gate_and_up_compile_cleanly() {
+fn the_kernels_that_weigh_fp16_results_or_take_ue8m0_scales_compile_cleanly() {
     let of_problem = |pair: Pair, problem: MoeProblem| {
         let panels = Panels::fastest(problem.weights);
-        let rounding = MoeSpec::can_round_gate_up(&problem).then(|| pair.sources(&problem, panels, true).gate_up);
-        rounding.into_iter().chain([pair.sources(&MoeProblem { dtype: Dtype::F16, ..problem }, panels, false).down])
+        let rounding = MoeSpec::allows_ue8m0(&problem).then(|| pair.sources(&problem, panels, true));
+        rounding
+            .into_iter()
+            .flat_map(|sources| [sources.prepare, sources.gate_up])
+            .chain([pair.sources(&MoeProblem { dtype: Dtype::F16, ..problem }, panels, false).down])
     };
     let of_scheme = |problem| Pair::all().flat_map(move |pair| of_problem(pair, problem));
     assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));

@@ -104,6 +104,6 @@ impl GemmSpec {
             GemmInput::Quantized { scale_strides } => general::GemmInput::Quantized { scale_strides },
             GemmInput::Values(dtype) => general::GemmInput::Values(dtype),
         };
-        general::GemmSpec { problem: problem.general(), input, out, bias, constant_weights }
+        general::GemmSpec { problem: problem.general(), input, out, bias, constant_weights, ue8m0: false }
     }
 }

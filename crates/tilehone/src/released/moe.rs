@@ -201,12 +201,6 @@ impl MoeSpec {
 
     pub(super) const fn general(&self) -> general::MoeSpec {
         let Self { problem, layout, filter, swiglu_limit } = *self;
-        general::MoeSpec {
-            problem: problem.general(),
-            layout: layout.general(),
-            filter,
-            swiglu_limit,
-            round_gate_up: false,
-        }
+        general::MoeSpec { problem: problem.general(), layout: layout.general(), filter, swiglu_limit, ue8m0: false }
     }
 }

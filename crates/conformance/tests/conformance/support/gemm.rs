@@ -94,7 +94,8 @@ impl Gemm {
     }
 
     fn dequantized_tokens(&self, rows: &[usize]) -> Vec<f32> {
-        let (k, blocks, scheme) = (self.spec.problem.k, self.spec.problem.k_blocks(), QuantScheme::FP8_ROWS);
+        let (k, blocks, scheme) =
+            (self.spec.problem.k, self.spec.problem.k_blocks(), QuantScheme::fp8_rows(self.spec.ue8m0));
         match self.spec.input {
             GemmInput::Values(dtype) => {
                 reference::round_trip(scheme, &dtype.decode(&self.x.rows(rows, k * dtype.bytes())), k)
@@ -120,7 +121,7 @@ fn pack(problem: &GemmProblem, w: Guarded) -> Guarded {
 
 impl fmt::Display for Gemm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let GemmSpec { problem, input, out, bias, constant_weights } = self.spec;
+        let GemmSpec { problem, input, out, bias, constant_weights, .. } = self.spec;
         write!(f, "{} ", Problem::Gemm(problem))?;
         match input {
             GemmInput::Values(dtype) => write!(f, "x={dtype:?} out={out:?}")?,

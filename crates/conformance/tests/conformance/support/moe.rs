@@ -192,12 +192,12 @@ pub fn integers(bytes: &[u8]) -> Vec<i32> {
 
 impl fmt::Display for Moe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let MoeSpec { problem: p, layout, filter, swiglu_limit, round_gate_up } = self.spec;
+        let MoeSpec { problem: p, layout, filter, swiglu_limit, ue8m0 } = self.spec;
         write!(f, "t={} ({},{},{},{}) ", p.token, p.model_dim, p.inter_dim, p.expert, p.topk)?;
         write!(f, "w={:?} a={:?} {:?} {:?}", p.weights, p.activations, p.dtype, p.activation)?;
         let flags = [
             (p.doweight_stage1, "doweight"),
-            (round_gate_up, "round_gate_up"),
+            (ue8m0, "ue8m0"),
             (layout.bias1, "bias1"),
             (layout.bias2, "bias2"),
             (layout.folded, "folded"),

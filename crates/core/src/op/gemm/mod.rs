@@ -44,6 +44,8 @@ pub struct GemmSpec {
     pub bias: Option<Dtype>,
     /// The weights and their scales are packed: no work still in flight writes them, so they may be read early.
     pub constant_weights: bool,
+    /// Whether 16-bit activations are quantised with scales that are powers of two.
+    pub ue8m0: bool,
 }
 
 /// A GEMM's operands, all row-major.
@@ -68,7 +70,14 @@ pub struct GemmArgs<'a> {
 impl GemmSpec {
     /// The usual call: packed weights, column-major scales, bf16 out and no bias.
     pub const fn tuned(problem: GemmProblem) -> Self {
-        Self { problem, input: GemmInput::column_major(&problem), out: Dtype::Bf16, bias: None, constant_weights: true }
+        Self {
+            problem,
+            input: GemmInput::column_major(&problem),
+            out: Dtype::Bf16,
+            bias: None,
+            constant_weights: true,
+            ue8m0: false,
+        }
     }
 
     /// The call that a family's rows are timed on: the usual one, or AITER's on pre-shuffled weights.

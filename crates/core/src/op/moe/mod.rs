@@ -7,7 +7,7 @@ mod weights;
 pub use self::problem::{Activation, MAX_TOPK, MoeProblem};
 pub use self::weights::{ExpertLayout, ExpertShape, ExpertWeights, Holds, MAX_EXPERTS, TensorShape};
 use super::operator::{check_axis, presence};
-use crate::{ActivationFormat, Dtype, Error, Mem, MemMut, Place, Result};
+use crate::{ActivationFormat, Dtype, Error, Mem, MemMut, Place, QuantScheme, Result};
 
 /// The most experts over all ranks.
 const MAX_GLOBAL_EXPERTS: usize = 4096;
@@ -34,8 +34,9 @@ pub struct MoeSpec {
     pub filter: ExpertFilter,
     /// The caller's cap on the gate and up values; see [`MoeSpec::limit`].
     pub swiglu_limit: Option<f32>,
-    /// Whether gate and up are rounded to bf16 before the activation, as engines that store them round them.
-    pub round_gate_up: bool,
+    /// Whether activations are rounded as vLLM rounds them: with scales that are powers of two, and with gate, up and
+    /// the gate's SiLU each in bf16.
+    pub ue8m0: bool,
 }
 
 /// A MoE's operands, all contiguous and row-major.
@@ -60,12 +61,19 @@ pub struct MoeArgs<'a> {
 impl MoeSpec {
     /// The call with no option, which is the one that the tuner times.
     pub const fn timed(problem: MoeProblem, layout: ExpertLayout) -> Self {
-        Self { problem, layout, filter: ExpertFilter::None, swiglu_limit: None, round_gate_up: false }
+        Self { problem, layout, filter: ExpertFilter::None, swiglu_limit: None, ue8m0: false }
     }
 
-    /// Whether a call of `problem` may ask for [`MoeSpec::round_gate_up`].
-    pub fn can_round_gate_up(problem: &MoeProblem) -> bool {
-        problem.activations == ActivationFormat::Fp8 && problem.dtype == Dtype::Bf16
+    /// Whether a call of `problem` may ask for [`MoeSpec::ue8m0`].
+    pub fn allows_ue8m0(problem: &MoeProblem) -> bool {
+        problem.activations == ActivationFormat::Fp8
+            && problem.dtype == Dtype::Bf16
+            && problem.activation == Activation::Silu
+    }
+
+    /// The quantiser of the tokens and of the intermediate, if they are quantised.
+    pub const fn activation_scheme(&self) -> Option<QuantScheme> {
+        if self.ue8m0 { Some(QuantScheme::FP8_ROWS_UE8M0) } else { self.problem.activations.scheme() }
     }
 
     /// The cap L in force: the gate is at most L and up within -L to L. Infinite where there is none.
@@ -84,8 +92,8 @@ impl MoeSpec {
         if self.limit().is_nan() || self.limit() < 0.0 {
             return Err(Error::operand("swiglu_limit", format!("is {}, but must be positive", self.limit())));
         }
-        if self.round_gate_up && !Self::can_round_gate_up(&self.problem) {
-            return Err(Error::operand("round_gate_up", "is set, but needs FP8 experts and bf16 tokens"));
+        if self.ue8m0 && !Self::allows_ue8m0(&self.problem) {
+            return Err(Error::operand("ue8m0", "is set, but needs FP8 experts, bf16 tokens and silu"));
         }
         match self.filter {
             ExpertFilter::None => Ok(()),

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use crate::op::gemm::reference::Product;
 use crate::op::quantize::reference::round_trip;
 use crate::{
-    Activation, Error, ExpertFilter, ExpertWeights, Matrix, Mem, MoeProblem, MoeSpec, Place, Result, WeightLayout,
+    Activation, Dtype, Error, ExpertFilter, ExpertWeights, Matrix, Mem, MoeProblem, MoeSpec, Place, Result,
+    WeightLayout,
 };
 
 /// A MoE layer. Its methods take any number of tokens, whatever the spec's count, and call the product once per
@@ -46,6 +47,13 @@ pub fn activate(activation: Activation, limit: f32, gate: f32, up: f32) -> f32 {
     }
 }
 
+/// SiLU gating with the roundings of [`MoeSpec::ue8m0`].
+pub fn silu_in_bf16(limit: f32, gate: f32, up: f32) -> f32 {
+    let (gate, up) =
+        (Dtype::Bf16.round(gate).clamp(f32::NEG_INFINITY, limit), Dtype::Bf16.round(up).clamp(-limit, limit));
+    Dtype::Bf16.round(gate / (1.0 + (-gate).exp())) * up
+}
+
 impl Moe<'_> {
     /// The f32 result, `[token][H]`, for tokens `x`, `[token][H]`, and their routing, `[token][topk]`.
     pub fn run(&self, product: Product<'_>, x: &[f32], topk_weight: &[f32], topk_ids: &[i32]) -> Result<Vec<f32>> {
@@ -68,8 +76,7 @@ impl Moe<'_> {
                 for (z, &slot) in z.chunks_mut(inter_dim).zip(&slots) {
                     let weight = if doweight_stage1 { topk_weight[slot] } else { 1.0 };
                     for (z, column) in z.iter_mut().zip(index * inter_dim..) {
-                        let exact = *z * weight + self.bias1.map_or(0.0, |bias| bias[column]);
-                        *z = if self.spec.round_gate_up { self.spec.problem.dtype.round(exact) } else { exact };
+                        *z = *z * weight + self.bias1.map_or(0.0, |bias| bias[column]);
                     }
                 }
                 Ok(z)
@@ -77,7 +84,12 @@ impl Moe<'_> {
             let (gate, up) = (half(0)?, half(1)?);
             for ((gate, up), slot) in gate.chunks(inter_dim).zip(up.chunks(inter_dim)).zip(&slots) {
                 for ((out, &gate), &up) in out[slot * inter_dim..].iter_mut().zip(gate).zip(up) {
-                    *out = activate(activation, self.spec.limit(), gate, up);
+                    let limit = self.spec.limit();
+                    *out = if self.spec.ue8m0 {
+                        silu_in_bf16(limit, gate, up)
+                    } else {
+                        activate(activation, limit, gate, up)
+                    };
                 }
             }
         }
@@ -139,7 +151,7 @@ impl Moe<'_> {
     }
 
     fn requantize(&self, values: &[f32], columns: usize) -> Vec<f32> {
-        let scheme = self.spec.problem.activations.scheme();
+        let scheme = self.spec.activation_scheme();
         scheme.map_or_else(|| values.to_vec(), |scheme| round_trip(scheme, values, columns))
     }
 

@@ -31,7 +31,8 @@ pub fn quantize(scheme: QuantScheme, values: &[f32], columns: usize) -> Quantize
                 .flat_map(|row| (left..columns.min(left + width)).map(move |column| (row, column)));
             // Magnitudes order as their bits do, with NaN above all.
             let largest = cells.clone().map(|(row, column)| values[row * columns + column].abs().to_bits()).max();
-            let scale_bytes = scheme.scale.encode(f32::from_bits(largest.unwrap_or(0)) / element.largest);
+            let scale_bytes =
+                scheme.scale.encode(scheme.scale_for(f32::from_bits(largest.unwrap_or(0)) / element.largest));
             let scale = scheme.scale.decode(&scale_bytes, 0);
             scales.extend(scale_bytes);
             for (row, column) in cells {
