@@ -9,7 +9,7 @@ import re
 import pytest
 import torch
 
-pytest.importorskip("transformers", minversion="5.16.1")
+pytest.importorskip("transformers", minversion="5.25")
 
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, FineGrainedFP8Config, Mxfp4Config

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 
 use tilehone_core::{Args, Kernel, Result, Stream};
@@ -50,6 +51,10 @@ pub struct Plan<P: ?Sized> {
     dispatched: Dispatched,
     operator: PhantomData<Box<P>>,
 }
+
+// A run changes nothing in a plan but an atomic count, so a panic cannot leave it broken.
+impl<P: ?Sized> UnwindSafe for Plan<P> {}
+impl<P: ?Sized> RefUnwindSafe for Plan<P> {}
 
 impl<P: ?Sized> Plan<P> {
     pub(crate) fn new(dispatched: Dispatched) -> Self {
