@@ -1,10 +1,11 @@
 //! Shows how the cost of each table command, and of recording, grows when its input grows tenfold.
 //!
-//! `cargo bench -p tilehone-cli --bench growth [-- WORD]` runs the cases whose names have the word. Costs are CPU time,
-//! less that of the same command on one item, so neither other programs nor a fixed start-up cost can flatter a ratio.
+//! `cargo bench -p tilehone-cli --bench growth [-- WORD]` runs the cases whose names have the word. A cost is a run's
+//! time less that of the same command on one item, so that a fixed start-up cost cannot flatter a ratio.
 
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
+use std::time::Instant;
 use std::{env, fs};
 
 use tilehone_core::{GemmProblem, Problem, Target, WeightLayout};
@@ -13,9 +14,8 @@ use tilehone_tables::{Recorder, Tables};
 const SIZES: [usize; 2] = [2_000, 20_000];
 /// The most that ten times the input may cost, as a multiple.
 const LIMIT: f64 = 12.0;
-/// Linux counts CPU time in hundredths of a second, so a command is repeated until it has used this many.
-const LEAST_TICKS: u64 = 50;
-const TRIALS: usize = 3;
+/// The trial with the median growth is the one shown.
+const TRIALS: usize = 15;
 const TABLE: &str = "a8w8_blockscale_tuned_gemm.csv";
 const AMD: &str = "--gfx gfx950 --cu-num 256";
 const OURS: &str = "--gfx sm90_h100 --cu-num 132";
@@ -31,6 +31,7 @@ fn cases() -> Vec<(&'static str, String)> {
         ("merge, rows", "merge old new -o /dev/null".into()),
         ("report --changed, rows", "report old new --changed -o /dev/null".into()),
         ("coverage, misses", format!("coverage -i misses.csv --tables ours {OURS}")),
+        ("coverage, misses among scattered shapes", format!("coverage -i crossed.csv --tables scattered {OURS}")),
         ("coverage, misses by AITER's rules", format!("coverage -i misses.csv --tables old {AMD}")),
         ("coverage, values of M over 8192", format!("coverage -i large_m.csv --tables large_m {OURS}")),
         ("coverage, gaps in one shape by AITER's rules", format!("coverage -i large_m.csv --tables large_m {AMD}")),
@@ -67,6 +68,10 @@ fn write_inputs(folder: &Path, count: usize) {
     let ours = |key: String| format!("sm90_h100,132,{key},{},900,{kernel}", kernel.libtype);
     table("ours", &|index| ours(key(index)));
     write("misses.csv", "M,N,K", &|index| format!("1,{},384", 64 * (1 + index)));
+    // Every row has an N and a K of its own, and each miss has one row's N and another's K.
+    let scattered = |index: usize, k_of: usize| format!("1,{},{}", 128 * (1 + index), 128 * (1 + k_of * 7919 % count));
+    table("scattered", &|index| ours(scattered(index, index)));
+    write("crossed.csv", "M,N,K", &|index| scattered(index, index + count / 2));
     // Our lookup serves all these counts. For AITER's, a hit and a miss take turns.
     let large = |m: usize| format!("{},128,256", 8193 + m);
     table("large_m", &|index| format!("{}\ngfx950,256,{},ck,900,ck_a", ours(large(2 * index)), large(2 * index)));
@@ -80,29 +85,17 @@ fn record(count: usize) {
     (1..=count).for_each(|n| recorder.record(&tables, &target, &gemm(37, n)).unwrap());
 }
 
-/// The user and system time of this process and of the children that it has waited for.
-fn cpu_ticks() -> u64 {
-    let stat = fs::read_to_string("/proc/self/stat").unwrap();
-    let after_name = stat.rsplit_once(") ").unwrap().1;
-    after_name.split(' ').skip(11).take(4).map(|ticks| ticks.parse::<u64>().unwrap()).sum()
-}
-
-/// The CPU time of one run, in milliseconds.
-fn cpu_ms(arguments: &str, folder: &Path, count: usize) -> f64 {
-    let run = || {
-        if arguments == "record" {
-            return record(count);
-        }
+/// The time of one run, in milliseconds.
+fn time_ms(arguments: &str, folder: &Path, count: usize) -> f64 {
+    let start = Instant::now();
+    if arguments == "record" {
+        record(count);
+    } else {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tilehone"));
         let ran = command.current_dir(folder).args(arguments.split(' ')).stdout(Stdio::null()).output().unwrap();
         assert!(matches!(ran.status.code(), Some(0 | 1)), "{arguments}: {}", String::from_utf8_lossy(&ran.stderr));
-    };
-    let (start, mut runs) = (cpu_ticks(), 0);
-    while cpu_ticks() - start < LEAST_TICKS {
-        run();
-        runs += 1;
     }
-    10.0 * (cpu_ticks() - start) as f64 / f64::from(runs)
+    1e3 * start.elapsed().as_secs_f64()
 }
 
 fn main() -> ExitCode {
@@ -119,15 +112,17 @@ fn main() -> ExitCode {
     println!("| Case | ms for {} | ms for {} | Growth |\n|---|--:|--:|--:|", SIZES[0], SIZES[1]);
     let mut status = ExitCode::SUCCESS;
     for (name, arguments) in cases().into_iter().filter(|(name, _)| name.contains(&word)) {
-        // The sizes take turns, so that a busy spell on the machine does not fall on one of them alone.
-        let mut least = [f64::INFINITY; 3];
-        for _ in 0..TRIALS {
-            for (ms, (folder, count)) in least.iter_mut().zip(&inputs) {
-                *ms = ms.min(cpu_ms(&arguments, folder.path(), *count));
-            }
-        }
-        let [fixed, small, large] = least;
-        let (small, large) = (small - fixed, large - fixed);
+        // A trial sets ten small runs against one large one, so that a busy spell is as likely to fall on either.
+        let trial = |_| {
+            let [fixed, small, large] = inputs.each_ref().map(|(folder, count)| {
+                let runs = SIZES[1] / SIZES[0].max(*count);
+                (0..runs).map(|_| time_ms(&arguments, folder.path(), *count)).sum::<f64>() / runs as f64
+            });
+            (small - fixed, large - fixed)
+        };
+        let mut trials: Vec<(f64, f64)> = (0..TRIALS).map(trial).collect();
+        trials.sort_by(|a, b| (a.1 / a.0).total_cmp(&(b.1 / b.0)));
+        let (small, large) = trials[TRIALS / 2];
         println!("| {name} | {small:.0} | {large:.0} | {:.1}x |", large / small);
         if large > LIMIT * small {
             status = ExitCode::FAILURE;

@@ -1,6 +1,6 @@
 //! What changed between two sets of tables, by key rather than by line.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use tilehone_core::{Error, Result, Target};
 
@@ -138,42 +138,50 @@ pub fn diff_sources(old: &Source, new: &Source) -> Result<Vec<Change>> {
 /// The changes, in order of family, device, shape and token count. A row that only moved, to another line or file,
 /// is no change. A row whose key cannot be read is skipped with a warning.
 pub fn diff(old: &[Table], new: &[Table]) -> Vec<Change> {
-    let mut keys: HashMap<_, [Vec<(Values, Side)>; 2]> = HashMap::new();
-    for (index, tables) in [old, new].into_iter().enumerate() {
+    let mut rows = Vec::new();
+    for (is_new, tables) in [(false, old), (true, new)] {
         for table in tables {
-            let values = ValueReader::new(table.sheet(), table.family());
+            let reader = ValueReader::new(table.sheet(), table.family());
             for row in table.rows() {
                 let Ok(row) = row.inspect_err(|error| tracing::warn!("{error}; the row is skipped")) else { continue };
                 let kernel = row.kernels().collect::<Vec<_>>().join("+");
-                let side = (values.read(&row.record), Side { kernel, us: row.us_or_warn(), origin: row.origin() });
+                let (values, side) =
+                    (reader.read(&row.record), Side { kernel, us: row.us_or_warn(), origin: row.origin() });
                 let fallback = row.is_fallback();
-                keys.entry((row.target, row.key, fallback)).or_default()[index].push(side);
+                let place = (row.key.family(), row.target, row.key.sizes(), row.key, fallback);
+                rows.push(Compared { place, is_new, values, side });
             }
         }
     }
-    let mut changed = BTreeMap::new();
-    for ((target, key, fallback), [old, new]) in keys {
-        let sides = [unmatched(&old, &new), unmatched(&new, &old)];
-        if sides.iter().any(|rows| !rows.is_empty()) {
-            changed.insert((key.family(), target, key.sizes(), key, fallback), sides);
-        }
-    }
+    // Tables are mostly in order already, so this costs little, and it keeps a key's old rows before its new ones.
+    rows.sort_by(|a, b| a.place.cmp(&b.place));
     let mut changes = Vec::new();
-    for ((_, target, _, key, fallback), [old, new]) in changed {
+    for rows in rows.chunk_by(|a, b| a.place == b.place) {
+        let (_, target, _, key, fallback) = &rows[0].place;
+        let (old, new) = rows.split_at(rows.partition_point(|row| !row.is_new));
+        let (old, new) = (unmatched(old, new), unmatched(new, old));
         for index in 0..old.len().max(new.len()) {
-            let (old, new) = (old.get(index).cloned(), new.get(index).cloned());
-            changes.push(Change { target: target.clone(), key: key.clone(), fallback, old, new });
+            let [old, new] = [&old, &new].map(|sides| sides.get(index).copied().cloned());
+            changes.push(Change { target: target.clone(), key: key.clone(), fallback: *fallback, old, new });
         }
     }
     changes
 }
 
+/// A row of either side.
+struct Compared {
+    /// What makes rows comparable, in the order in which changes are listed.
+    place: (Family, Target, Vec<usize>, Key, bool),
+    is_new: bool,
+    values: Values,
+    side: Side,
+}
+
 /// The `rows` that are left when each of `others` has cancelled one with its values.
-fn unmatched(rows: &[(Values, Side)], others: &[(Values, Side)]) -> Vec<Side> {
-    let mut counts: HashMap<&Values, usize> = HashMap::new();
-    others.iter().for_each(|(values, _)| *counts.entry(values).or_default() += 1);
-    let is_left = |(values, _): &&(Values, Side)| {
-        counts.get_mut(values).filter(|count| **count > 0).map(|count| *count -= 1).is_none()
-    };
-    rows.iter().filter(is_left).map(|(_, side)| side.clone()).collect()
+fn unmatched<'a>(rows: &'a [Compared], others: &[Compared]) -> Vec<&'a Side> {
+    let mut counts: HashMap<&Values, usize> = HashMap::with_capacity(others.len());
+    others.iter().for_each(|other| *counts.entry(&other.values).or_default() += 1);
+    let is_left =
+        |row: &&Compared| counts.get_mut(&row.values).filter(|count| **count > 0).map(|count| *count -= 1).is_none();
+    rows.iter().filter(is_left).map(|row| &row.side).collect()
 }

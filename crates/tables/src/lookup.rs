@@ -8,6 +8,7 @@ use crate::escape::printable;
 use crate::family::Family;
 use crate::key::Key;
 use crate::near::NearMiss;
+use crate::near_index::Offer;
 use crate::steps::{DeviceRows, OPEN_ENDED, Step, least_padded_to};
 use crate::tables::{Row, Tables};
 
@@ -129,7 +130,8 @@ impl Tables {
     /// The row of the same operator whose key is most like `problem`'s, and the columns that differ.
     pub fn nearest(&self, target: &Target, problem: &Problem) -> Option<NearMiss> {
         let wanted = Key::from(problem);
-        self.near_index(wanted.family())?.nearest(target, &wanted)
+        let rows = self.near_index(wanted.family())?.nearest(target, &wanted, Offer::Closest);
+        NearMiss::among(target, &wanted, rows.into_iter())
     }
 
     /// Says in a sentence how a lookup ended and, if that was untuned, why.

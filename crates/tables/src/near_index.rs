@@ -5,11 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use tilehone_core::Target;
 
 use crate::key::Key;
-use crate::near::{self, NearMiss, Weight};
+use crate::near::{self, Weight};
 use crate::origin::Origin;
 
 /// Distances that differ by less than this may be equal but for rounding.
 const ROUNDING: f64 = 1e-9;
+/// This many shapes cost less to visit than to halve again.
+const LEAF_SHAPES: usize = 8;
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Cell {
@@ -37,13 +39,19 @@ struct Shape {
     rows: BTreeMap<usize, (usize, Origin)>,
 }
 
-/// Rows whose families have the same key columns.
-#[derive(Debug, Clone, Default)]
+/// Rows whose families have the same key columns, as a k-d tree of their shapes.
+#[derive(Debug, Clone)]
 pub(crate) struct NearIndex {
-    /// In the order of their cells, so that shapes which agree in their first columns are neighbours.
-    shapes: Vec<Shape>,
-    /// The values that occur in each column, and then among the token counts.
-    values: Vec<BTreeSet<Cell>>,
+    /// Each column that has fewer values here than in the parent, with those values in rising order. The token count is
+    /// the last column. Bounds alone would prune little, because most of a distance is owed for any difference at all.
+    narrowed: Vec<(usize, Vec<Cell>)>,
+    content: Content,
+}
+
+#[derive(Debug, Clone)]
+enum Content {
+    Shapes(Vec<Shape>),
+    Halves(Box<[NearIndex; 2]>),
 }
 
 /// The columns that tell shapes apart, with their cells.
@@ -68,81 +76,114 @@ impl NearIndex {
             let cells = shape_cells(target, &key).map(|(_, cell)| cell).collect();
             Shape { cells, target: target.clone(), key, rows }
         };
-        let mut shapes: Vec<Shape> = grouped.into_iter().map(shape).collect();
-        shapes.sort_by(|a, b| a.cells.cmp(&b.cells));
-        let columns = 0..shapes.first().map_or(0, |shape| shape.cells.len());
-        let mut values: Vec<BTreeSet<Cell>> =
-            columns.map(|column| shapes.iter().map(|shape| shape.cells[column].clone()).collect()).collect();
-        values.push(shapes.iter().flat_map(|shape| shape.rows.keys()).map(|&tokens| Cell::Number(tokens)).collect());
-        Self { shapes, values }
+        Self::of_shapes(grouped.into_iter().map(shape).collect(), &[], 0)
     }
 
-    /// Of each shape's row with the closest token count, the one that is most like `key`.
-    pub fn nearest(&self, target: &Target, key: &Key) -> Option<NearMiss> {
+    /// The columns in which the shapes differ take turns to halve them, from `first_column` on.
+    fn of_shapes(mut shapes: Vec<Shape>, parent: &[Vec<Cell>], first_column: usize) -> Self {
+        let columns = shapes.first().map_or(0, |shape| shape.cells.len());
+        let in_column = |column: usize| distinct(shapes.iter().map(|shape| &shape.cells[column])).cloned().collect();
+        let mut values: Vec<Vec<Cell>> = (0..columns).map(in_column).collect();
+        values.push(distinct(shapes.iter().flat_map(|shape| shape.rows.keys())).copied().map(Cell::Number).collect());
+        let column = (first_column..columns).chain(0..first_column).find(|&column| values[column].len() > 1);
+        let content = match column {
+            Some(column) if shapes.len() > LEAF_SHAPES => {
+                shapes.sort_by(|a, b| a.cells[column].cmp(&b.cells[column]));
+                let upper = shapes.split_off(shapes.len() / 2);
+                shapes.shrink_to_fit();
+                Content::Halves(Box::new([shapes, upper].map(|half| Self::of_shapes(half, &values, column + 1))))
+            }
+            _ => Content::Shapes(shapes),
+        };
+        let is_narrowed = |(column, values): &(usize, Vec<Cell>)| parent.get(*column) != Some(values);
+        Self { narrowed: values.into_iter().enumerate().filter(is_narrowed).collect(), content }
+    }
+
+    /// The rows that tie for being most like `key`, of those that each shape offers.
+    pub fn nearest(&self, target: &Target, key: &Key, offer: Offer) -> Vec<(&Target, Key, Origin)> {
         let mut wanted: Vec<(Cell, Weight)> =
             shape_cells(target, key).map(|(column, cell)| (cell, Weight::of(column, key))).collect();
         wanted.push((Cell::Number(key.tokens()), Weight::TOKENS));
-        let least = |((cell, weight), values): (&(Cell, Weight), &BTreeSet<Cell>)| {
-            let neighbours = values.range(..cell).next_back().into_iter().chain(values.range(cell..).next());
-            neighbours.map(|value| cell.distance(value, *weight)).fold(f64::INFINITY, f64::min)
-        };
-        let least = wanted.iter().zip(&self.values).map(least).collect();
-        let mut search = Search { wanted, least, tokens: key.tokens(), best: f64::INFINITY, found: Vec::new() };
-        if !self.shapes.is_empty() {
-            search.descend(&self.shapes, 0, 0.0);
-        }
+        let mut search = Search { wanted, tokens: key.tokens(), offer, best: f64::INFINITY, found: Vec::new() };
+        search.descend(self, &search.least_distances(self, &vec![0.0; search.wanted.len()]));
         let rows = search.found.into_iter();
-        let rows =
-            rows.map(|(shape, tokens)| (&shape.target, shape.key.with_tokens(tokens), shape.rows[&tokens].1.clone()));
-        NearMiss::among(target, key, rows)
+        rows.map(|(shape, tokens)| (&shape.target, shape.key.with_tokens(tokens), shape.rows[&tokens].1.clone()))
+            .collect()
     }
 }
 
-/// A branch-and-bound search, column by column.
+/// Which of a shape's rows are compared with a key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Offer {
+    /// The one with the closest token count, as our lookup chooses.
+    Closest,
+    /// The next on either side of the key's token count.
+    Neighbours,
+}
+
+/// Each of `items` once, in rising order.
+fn distinct<T: Ord>(items: impl Iterator<Item = T>) -> impl Iterator<Item = T> {
+    BTreeSet::from_iter(items).into_iter()
+}
+
+/// A branch-and-bound search.
 struct Search<'a> {
     wanted: Vec<(Cell, Weight)>,
-    /// The least distance that any row has in each column.
-    least: Vec<f64>,
     tokens: usize,
+    offer: Offer,
     best: f64,
     /// The shapes and token counts that tie for `best`.
     found: Vec<(&'a Shape, usize)>,
 }
 
 impl<'a> Search<'a> {
-    /// `shapes` agree in the columns before `column`, and those put them at `distance`.
-    fn descend(&mut self, shapes: &'a [Shape], column: usize, distance: f64) {
-        if column == shapes[0].cells.len() {
-            return self.consider(&shapes[0], distance);
-        }
-        let (wanted, weight) = self.wanted[column].clone();
-        let least_ahead: f64 = self.least[column + 1..].iter().sum();
-        let (mut below, mut above) = shapes.split_at(shapes.partition_point(|shape| shape.cells[column] < wanted));
-        // The column's values are visited from the closest outwards, until none can beat the best row so far.
-        loop {
-            let step = |shape: Option<&Shape>| shape.map(|shape| wanted.distance(&shape.cells[column], weight));
-            let (down, up) = (step(below.last()), step(above.first()));
-            let Some(step) = down.into_iter().chain(up).reduce(f64::min) else { return };
-            if distance + step + least_ahead > self.best + ROUNDING {
-                return;
+    fn descend(&mut self, index: &'a NearIndex, least: &[f64]) {
+        match &index.content {
+            Content::Shapes(shapes) => shapes.iter().for_each(|shape| self.visit(shape)),
+            Content::Halves(halves) => {
+                let mut halves = halves.each_ref().map(|half| {
+                    let least = self.least_distances(half, least);
+                    (least.iter().sum::<f64>(), least, half)
+                });
+                halves.sort_by(|a, b| a.0.total_cmp(&b.0));
+                for (bound, least, half) in halves {
+                    if bound <= self.best + ROUNDING {
+                        self.descend(half, &least);
+                    }
+                }
             }
-            let group;
-            if up == Some(step) {
-                (group, above) = above.split_at(above.partition_point(|s| s.cells[column] == above[0].cells[column]));
-            } else {
-                let last = &below[below.len() - 1].cells[column];
-                (below, group) = below.split_at(below.partition_point(|shape| shape.cells[column] < *last));
-            }
-            self.descend(group, column + 1, distance + step);
         }
     }
 
-    fn consider(&mut self, shape: &'a Shape, distance: f64) {
-        let (below, above) = (shape.rows.range(..self.tokens).next_back(), shape.rows.range(self.tokens..).next());
-        let closest =
-            below.into_iter().chain(above).min_by_key(|(tokens, (order, _))| (tokens.abs_diff(self.tokens), *order));
-        let Some((&tokens, _)) = closest else { return };
-        let distance = distance + Cell::Number(tokens).distance(&Cell::Number(self.tokens), Weight::TOKENS);
+    /// The least distance that any row of `index` has in each column, given those of its parent.
+    fn least_distances(&self, index: &NearIndex, parent: &[f64]) -> Vec<f64> {
+        let mut least = parent.to_vec();
+        for (column, values) in &index.narrowed {
+            let (cell, weight) = &self.wanted[*column];
+            let (below, above) = values.split_at(values.partition_point(|value| value < cell));
+            // Text sorts last, and is as near to a number as any other value can be.
+            let text = above.last().filter(|value| matches!(value, Cell::Text(_)));
+            let closest = [below.last(), above.first(), text].into_iter().flatten();
+            least[*column] = closest.map(|value| cell.distance(value, *weight)).fold(f64::INFINITY, f64::min);
+        }
+        least
+    }
+
+    fn visit(&mut self, shape: &'a Shape) {
+        let wanted = self.tokens;
+        let neighbours = shape.rows.range(..wanted).next_back().into_iter().chain(shape.rows.range(wanted..).next());
+        let closest = neighbours.clone().min_by_key(|(tokens, (order, _))| (tokens.abs_diff(wanted), *order));
+        for row in neighbours {
+            if self.offer == Offer::Neighbours || Some(row) == closest {
+                self.consider(shape, *row.0);
+            }
+        }
+    }
+
+    fn consider(&mut self, shape: &'a Shape, tokens: usize) {
+        let count = Cell::Number(tokens);
+        let pairs = self.wanted.iter().zip(shape.cells.iter().chain([&count]));
+        let distance: f64 = pairs.map(|((wanted, weight), cell)| wanted.distance(cell, *weight)).sum();
         if distance < self.best - ROUNDING {
             self.found.clear();
         }
@@ -162,6 +203,7 @@ mod tests {
 
     use super::*;
     use crate::family::Family;
+    use crate::near::NearMiss;
 
     fn point() -> impl Strategy<Value = (Target, Key)> {
         let size = || (1..4_usize, 0..6_u32).prop_map(|(factor, power)| (factor << power).to_string());
@@ -174,13 +216,16 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn the_index_finds_what_a_visit_to_every_row_finds(rows in prop::collection::vec(point(), 0..60), (target, key) in point()) {
+        fn the_index_finds_what_a_visit_to_every_row_finds(rows in prop::collection::vec(point(), 0..200), (target, key) in point()) {
             let origin = |line| Origin { path: Path::new("t").into(), line };
             let rows = rows.iter().enumerate().map(|(line, (target, key))| (target, key.clone(), origin(line)));
             let mut closest: Vec<_> = rows.clone().collect();
             closest.sort_by_key(|(target, row, _)| (*target, row.with_tokens(0), row.tokens().abs_diff(key.tokens())));
             closest.dedup_by_key(|(target, row, _)| (*target, row.with_tokens(0)));
-            prop_assert_eq!(NearIndex::new(rows).nearest(&target, &key), NearMiss::among(&target, &key, closest.into_iter()));
+            let index = NearIndex::new(rows.clone());
+            let best = |rows: Vec<_>| NearMiss::among(&target, &key, rows.into_iter());
+            prop_assert_eq!(best(index.nearest(&target, &key, Offer::Closest)), best(closest));
+            prop_assert_eq!(best(index.nearest(&target, &key, Offer::Neighbours)), best(rows.collect()));
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use super::row::Row;
 use super::rules;
+use crate::near_index::NearIndex;
 use crate::tables::log_warning;
 use crate::{Key, Table};
 
@@ -18,12 +19,23 @@ pub(super) struct Merged {
     /// Each with its layer.
     tables: Vec<(usize, Table)>,
     shapes: OnceLock<Shapes>,
+    near_index: OnceLock<NearIndex>,
 }
 
 impl Merged {
     pub fn push(&mut self, layer: usize, table: Table) {
         self.tables.push((layer, table));
         self.shapes.take();
+        self.near_index.take();
+    }
+
+    pub fn near_index(&self) -> &NearIndex {
+        self.near_index.get_or_init(|| {
+            let mut rows: Vec<&Row> = self.shapes().values().flat_map(BTreeMap::values).flatten().collect();
+            // Of rows with one key, the index keeps the first.
+            rows.sort_by_key(|row| &row.origin);
+            NearIndex::new(rows.into_iter().map(|row| (&row.target, row.key.clone(), row.origin.clone())))
+        })
     }
 
     pub fn shapes(&self) -> &Shapes {

@@ -17,6 +17,7 @@ pub use self::rules::{Rules, Step, default_libtype, padded_tokens};
 pub(crate) use self::rules::{is_reachable, number_after};
 use crate::discover::{MODEL_FOLDER, is_base_file};
 use crate::escape::{printable, shown};
+use crate::near_index::Offer;
 use crate::{Family, Key, NearMiss, Span, Table, discover, lookup, paths_from_env};
 
 /// The answer to a lookup.
@@ -143,11 +144,8 @@ impl Tables {
         let wanted = if key.family().is_moe() { wanted.with_tokens(padded_tokens(key.tokens())) } else { wanted };
         let is_block_scale = |family| matches!(family, Family::Blockscale | Family::BlockscalePreshuffled);
         let is_kin = |family| family == key.family() || (is_block_scale(family) && is_block_scale(key.family()));
-        let shapes = self.families.iter().filter(|(family, _)| is_kin(**family)).flat_map(|(_, rows)| rows.shapes());
-        let around = shapes.flat_map(|(_, rows)| {
-            rows.range(..wanted.tokens()).next_back().into_iter().chain(rows.range(wanted.tokens()..).next())
-        });
-        let rows = around.flat_map(|(_, rows)| rows).map(|row| (&row.target, row.key.clone(), row.origin.clone()));
+        let kin = self.families.iter().filter(|(family, _)| is_kin(**family));
+        let rows = kin.flat_map(|(_, rows)| rows.near_index().nearest(target, &wanted, Offer::Neighbours));
         NearMiss::among(target, &wanted, rows)
     }
 

@@ -12,9 +12,6 @@ use super::demand::{Demand, Tokens};
 use super::report::Gap;
 use crate::backends::catalog_for;
 
-/// A search for the key nearest to a miss reads every shape in AITER's tables, so one check makes only this many.
-const MAX_AITER_SEARCHES: usize = 200;
-
 /// Neighbouring token counts, with the name of the lookup's last step if that leaves them untuned.
 type Run = (RangeInclusive<usize>, Option<&'static str>);
 
@@ -75,14 +72,13 @@ impl Lookup {
     }
 
     pub fn search(&self) -> Search<'_> {
-        Search { lookup: self, aiter_searches: 0, disputed: Vec::new(), warnings: BTreeSet::new() }
+        Search { lookup: self, disputed: Vec::new(), warnings: BTreeSet::new() }
     }
 }
 
 /// The state of one check.
 pub(super) struct Search<'a> {
     lookup: &'a Lookup,
-    aiter_searches: usize,
     /// The demands whose gaps the other version of AITER's lookup would place differently.
     disputed: Vec<String>,
     warnings: BTreeSet<String>,
@@ -114,7 +110,7 @@ impl Search<'_> {
         }
     }
 
-    fn aiter_why(&mut self, tables: &amd::Tables, demand: &Demand, tokens: usize) -> String {
+    fn aiter_why(&self, tables: &amd::Tables, demand: &Demand, tokens: usize) -> String {
         let (target, (key, expert_mask)) = (&self.lookup.target, demand.call(tables.rules()));
         let key = key.with_tokens(tokens);
         if let Some((row, reason)) = tables.lookup(target, &key, expert_mask).refused {
@@ -122,10 +118,6 @@ impl Search<'_> {
         }
         if let Some(library) = amd::default_libtype(target, &key) {
             return format!("there is no row, so AITER runs its `{library}` default");
-        }
-        self.aiter_searches += 1;
-        if self.aiter_searches > MAX_AITER_SEARCHES {
-            return "there is no row; `tilehone lookup` names the nearest key".into();
         }
         describe(tables.nearest(target, &key, expert_mask))
     }
