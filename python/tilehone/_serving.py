@@ -1,18 +1,25 @@
 """What a serving engine's plug-in may take, as far as that does not depend on the engine."""
 
+import logging
 import os
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from ._moe import Activations
-from ._tensors import HALVES
+from ._native import VERSION
+from ._tensors import BLOCK, HALVES
 
 Kind = Literal["linear", "moe"]
 
 _OFF = ("", "0", "false", "no", "off")
 _ON = ("1", "true", "yes", "on")
 _HOPPER, _OLDEST = 9, 8
+_MAX_EXPERTS, _MAX_TOPK, _SIZE_MULTIPLE = 1024, 32, 8
+_HALF_TOKENS = 64
 
 
 def _setting(variable: str) -> str:
@@ -52,6 +59,14 @@ def activations(variable: str) -> Activations | None:
     return choices[_setting(variable)]
 
 
+def half_tokens() -> int:
+    """The most tokens for which a 16-bit linear layer is ours. With more, the engine's own kernel is as fast."""
+    setting = _setting("TILEHONE_BF16_TOKENS")
+    if setting and not (setting.isascii() and setting.isdigit()):
+        raise _mistyped("TILEHONE_BF16_TOKENS", "a count of tokens, or 0")
+    return int(setting or _HALF_TOKENS)
+
+
 def gpu_obstacle(major: int, minor: int) -> str | None:
     """Why an NVIDIA GPU of this compute capability should keep its engine's kernels, if it should."""
     if major < _OLDEST:
@@ -67,3 +82,57 @@ def gpu_obstacle(major: int, minor: int) -> str | None:
 def dtype_obstacle(dtype: torch.dtype) -> str | None:
     """Why no kernel runs a model of this type, if none does."""
     return None if dtype in HALVES else f"its type is {dtype}, not bf16 or fp16"
+
+
+def linear_obstacle(k: int) -> str | None:
+    """Why a linear layer in FP8 blocks cannot be read where the engine keeps it, if it cannot."""
+    return f"K is not a multiple of {BLOCK}" if k % BLOCK else None
+
+
+def half_linear_obstacle(w: Tensor) -> str | None:
+    """Why the loaded weights of an unquantised layer, `[N, K]` or `[G, N, K]`, cannot be read in place, if so."""
+    if not half_tokens():
+        return "TILEHONE_BF16_TOKENS is 0"
+    if reason := dtype_obstacle(w.dtype):
+        return reason
+    if not w.numel() or w.shape[-1] % _SIZE_MULTIPLE:
+        return f"K is not a multiple of {_SIZE_MULTIPLE}"
+    return None if w.is_contiguous() else "its rows do not lie one after another"
+
+
+def half_experts_obstacle() -> str | None:
+    """Why unquantised experts keep the engine's kernels, unless the user has asked for ours."""
+    return None if switch("TILEHONE_BF16_EXPERTS") else "TILEHONE_BF16_EXPERTS=1 would take unquantised experts"
+
+
+def experts_obstacle(experts: int, topk: int, hidden: int, inter: int) -> str | None:
+    """Why no kernel runs experts of these sizes on one rank, if none does."""
+    if experts > _MAX_EXPERTS or topk > _MAX_TOPK:
+        return f"it has over {_MAX_EXPERTS} local experts, or over {_MAX_TOPK} for a token"
+    if hidden % _SIZE_MULTIPLE or inter % _SIZE_MULTIPLE:
+        return f"its sizes are not multiples of {_SIZE_MULTIPLE}"
+    return None
+
+
+def plug_in(engine: str, supported: Sequence[str], logger: logging.Logger, attach: Callable[[], None]) -> None:
+    """Calls `attach`, and says if that fails or if the engine's release is not among the `supported`.
+
+    Raises:
+        ValueError: A variable is mistyped, which must not be mistaken for a change in the engine.
+        RuntimeError: `attach` failed, and `TILEHONE_STRICT` is set.
+    """
+    strict = switch("TILEHONE_STRICT")
+    switch("TILEHONE_ANY_GPU")
+    switch("TILEHONE_BF16_EXPERTS")
+    half_tokens()
+    found, claim = version(engine.lower()), f"tilehone {VERSION} supports {engine} {' and '.join(supported)}"
+    try:
+        attach()
+    except Exception as error:
+        problem = f"{claim}, and cannot plug into {engine} {found} ({type(error).__name__}: {error})"
+        if strict:
+            raise RuntimeError(f"TILEHONE_STRICT is set, but {problem}") from error
+        logger.warning("%s. The server runs on %s's own kernels.", problem, engine)
+    else:
+        if found.partition("+")[0] not in supported:
+            logger.warning("%s. It has plugged into %s %s, with which it was not tested.", claim, engine, found)

@@ -11,7 +11,7 @@ from vllm.forward_context import set_forward_context
 
 import checkpoints
 from plain_torch import Experts, dequantize
-from tilehone.vllm._layouts import Checkpoint, whole_blocks
+from tilehone._layouts import Checkpoint, whole_blocks
 
 
 def sum_over_ranks(folder, ranks, work, **arguments):

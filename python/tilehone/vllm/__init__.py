@@ -6,7 +6,6 @@
 
 import logging
 import os
-from importlib.metadata import version
 
 from .. import __version__, _serving
 
@@ -21,28 +20,13 @@ def register() -> None:
     kinds = _serving.kinds(_VARIABLE)
     if not kinds or _registered:
         return
-    # A mistyped variable stops the server now, and is not mistaken below for a change in vLLM.
-    strict = _serving.switch("TILEHONE_STRICT")
-    _serving.switch("TILEHONE_ANY_GPU")
     _serving.activations("TILEHONE_VLLM_ACTIVATIONS")
-
     # vLLM prints only the loggers under its own name.
-    logger, found = logging.getLogger("vllm.tilehone"), version("vllm")
-    supported = f"tilehone {__version__} supports vLLM {' and '.join(_SUPPORTED)}"
-    try:
-        _plug_in(kinds)
-    except Exception as error:
-        problem = f"{supported}, and cannot plug into vLLM {found} ({type(error).__name__}: {error})"
-        if strict:
-            raise RuntimeError(f"TILEHONE_STRICT is set, but {problem}") from error
-        logger.warning("%s. The server runs on vLLM's own kernels.", problem)
-    else:
-        if found.partition("+")[0] not in _SUPPORTED:
-            logger.warning("%s. It has plugged into vLLM %s, with which it was not tested.", supported, found)
+    _serving.plug_in("vLLM", _SUPPORTED, logging.getLogger("vllm.tilehone"), lambda: _attach(kinds))
     _registered = True
 
 
-def _plug_in(kinds: tuple[_serving.Kind, ...]) -> None:
+def _attach(kinds: tuple[_serving.Kind, ...]) -> None:
     """Importing these modules finds every name that we need, so a failure comes before vLLM is changed."""
     from vllm import envs
 

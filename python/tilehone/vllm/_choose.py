@@ -11,7 +11,6 @@ from .._tensors import BLOCK
 from ._experts import TilehoneExperts, adopt
 from ._platform import obstacle
 
-_MAX_EXPERTS, _MAX_TOPK, _SIZE_MULTIPLE = 1024, 32, 8
 _SWIGLU_ALPHA, _SWIGLU_BETA = 1.702, 1.0
 
 # Classes go by their exact names: a subclass that we have not read may load or use the weights in a way of its own.
@@ -98,11 +97,8 @@ def _unsupported_feature(layer: Any) -> str | None:
         return "its shared experts are fused with routed ones that lie on other ranks"
     if config.qat_activation_key is not None:
         return "the model was trained for activations in a format of its own"
-    if config.num_local_experts > _MAX_EXPERTS or config.experts_per_token > _MAX_TOPK:
-        return f"it has over {_MAX_EXPERTS} local experts, or over {_MAX_TOPK} for a token"
-    if config.hidden_dim % _SIZE_MULTIPLE or config.intermediate_size_per_partition % _SIZE_MULTIPLE:
-        return f"its sizes are not multiples of {_SIZE_MULTIPLE}"
-    return None
+    sizes = (config.hidden_dim, config.intermediate_size_per_partition)
+    return _serving.experts_obstacle(config.num_local_experts, config.experts_per_token, *sizes)
 
 
 def _weights_of(method: Any) -> Weights | None:

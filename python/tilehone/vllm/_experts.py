@@ -8,10 +8,10 @@ from torch import Tensor
 from vllm.distributed import get_ep_group
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 
+from .._layouts import Checkpoint, gate_first, whole_blocks
 from .._moe import Activation, Activations, Weights, moe
 from .._tensors import MX_GROUP, blocks
 from ._internals import ReceivesQuantised
-from ._layouts import Checkpoint, gate_first, whole_blocks
 from ._platform import uses_ue8m0
 from ._storage import ExpertStorage
 

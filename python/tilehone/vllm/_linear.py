@@ -7,6 +7,7 @@ from torch import Tensor
 from vllm.model_executor.utils import replace_parameter
 
 from .._gemm import PackedLinear, linear
+from .._serving import linear_obstacle
 from .._tensors import BLOCK, FLOATS, f32_scales, ordinal_of
 from ._internals import BlockLinearKernel, stock_linear_kernel
 from ._platform import obstacle, uses_ue8m0
@@ -60,9 +61,7 @@ def _refusal(config: Any) -> str | None:
     tokens, weights = config.activation_quant_key.scale, config.weight_quant_key.scale
     if tokens.static or tuple(tokens.group_shape) != (1, BLOCK) or tuple(weights.group_shape) != (BLOCK, BLOCK):
         return f"its scales are not dynamic 1x{BLOCK} and static {BLOCK}x{BLOCK}"
-    if config.weight_shape[1] % BLOCK:
-        return f"K is not a multiple of {BLOCK}"
-    return None
+    return linear_obstacle(config.weight_shape[1])
 
 
 def reason_left(layer: Any) -> str | None:

@@ -1,6 +1,5 @@
 """What the log says once a model has loaded."""
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -18,6 +17,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm.model_executor.models.interfaces import supports_multimodal
 
 from .. import _serving
+from .._takings import (
+    Takings,
+    describe_experts_left,
+    describe_experts_taken,
+    describe_linear_left,
+    describe_linear_taken,
+)
 from . import _choose, _linear
 
 # vLLM prints only the loggers under its own name.
@@ -29,36 +35,21 @@ _has_reported = False
 def report(model: Module) -> None:
     """Logs each shape that was taken, each that was left and why, and then the totals."""
     global _has_reported
-    taken: set[Module] = set()
-    reasons: Counter[str] = Counter()
-    unquantised = 0
+    takings, taken = Takings("vLLM", _logger.info_once, _logger.warning_once), set()
     for layer in model.modules():
         if not isinstance(layer, LinearBase | RoutedExperts | ParallelLMHead):
             continue
         if isinstance(layer.quant_method, _UNQUANTISED):
-            unquantised += 1
+            takings.unquantised += 1
         elif reason := _reason_left(layer):
-            reasons[reason] += 1
-            _logger.warning_once("tilehone leaves %s to vLLM: %s", _describe_left(layer), reason)
+            takings.leave(_describe_left(layer), reason)
         else:
             taken.add(layer)
-            _logger.info_once("tilehone runs %s", _describe_taken(layer))
-
-    experts = sum(isinstance(layer, RoutedExperts) for layer in taken)
-    ours, total = _bytes_for_one_token(model, taken)
-    summary = (
-        f"tilehone takes {len(taken)} layers of {type(model).__name__} ({len(taken) - experts} linear, {experts} of "
-        f"experts), and leaves {reasons.total()} quantised and {unquantised} unquantised layers to vLLM. "
-        f"That is {ours / max(total, 1):.0%} of the {total / 1e9:.2f} GB of weights that one token reads on this rank"
-    )
-    (_logger.info_once if taken else _logger.warning_once)("%s", summary)
-
+            takings.take("moe" if isinstance(layer, RoutedExperts) else "linear", _describe_taken(layer))
     # A draft model loads after the one that it serves, and may well be unquantised.
     is_draft = _has_reported and getattr(get_current_vllm_config_or_none(), "speculative_config", None) is not None
     _has_reported = True
-    if not taken and not is_draft and _serving.switch("TILEHONE_STRICT"):
-        why = reasons.most_common(1)[0][0] if reasons else "the checkpoint is not quantised"
-        raise RuntimeError(f"TILEHONE_STRICT is set, but tilehone takes no layer of {type(model).__name__}: {why}")
+    takings.conclude(type(model).__name__, *_bytes_for_one_token(model, taken), is_draft)
 
 
 def _reason_left(layer: Any) -> str | None:
@@ -73,22 +64,18 @@ def _reason_left(layer: Any) -> str | None:
 def _describe_left(layer: Any) -> str:
     if isinstance(layer, RoutedExperts):
         config = layer.moe_config
-        sizes = f"model_dim={config.hidden_dim_unpadded}, inter_dim={config.intermediate_size_per_partition_unpadded}"
-        return f"a layer of experts ({sizes})"
+        return describe_experts_left(config.hidden_dim_unpadded, config.intermediate_size_per_partition_unpadded)
     if isinstance(layer, ParallelLMHead):
-        return f"a linear layer (N={layer.num_embeddings_per_partition}, K={layer.embedding_dim})"
+        return describe_linear_left(layer.num_embeddings_per_partition, layer.embedding_dim)
     n, k = sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
-    return f"a linear layer (N={n}, K={k})"
+    return describe_linear_left(n, k)
 
 
 def _describe_taken(layer: Any) -> str:
-    if not isinstance(layer, RoutedExperts):
-        return "the FP8 linear layers with N={}, K={}".format(*layer.weight.shape)
-    method, packed = layer.quant_method, layer.quant_method.storage.packed
-    return (
-        f"the {method.weights.upper()} experts with model_dim={packed.model_dim}, inter_dim={packed.inter_dim}, "
-        f"expert={packed.experts}, on {method.activations} activations"
-    )
+    if isinstance(layer, RoutedExperts):
+        return describe_experts_taken(layer.quant_method.storage.packed, layer.quant_method.activations)
+    n, k = layer.weight.shape
+    return describe_linear_taken(n, k)
 
 
 def _bytes_for_one_token(model: Any, taken: set[Module]) -> tuple[float, float]:
