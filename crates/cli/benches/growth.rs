@@ -44,7 +44,7 @@ fn h100() -> Target {
 }
 
 fn gemm(m: usize, n: usize) -> Problem {
-    Problem::Gemm(GemmProblem { m, n, k: 256, layout: WeightLayout::Plain })
+    Problem::Gemm(GemmProblem::fp8(m, n, 256, WeightLayout::Plain))
 }
 
 fn write_inputs(folder: &Path, count: usize) {

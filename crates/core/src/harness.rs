@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::op::operator::{MAX_AXIS, check_axis};
 use crate::{
-    Dtype, E8m0, Element, Error, Mem, MemMut, Place, QuantScheme, Result, Scale, Stream, WeightFormat, WeightLayout,
+    Dtype, E4m3, E8m0, Element, Error, Mem, MemMut, Place, QuantScheme, Result, Scale, Stream, WeightFormat,
+    WeightLayout,
 };
 
 /// A distribution of test data.
@@ -28,11 +29,20 @@ impl Random {
             Element::E4m3 => (Self::E4m3(code_deviation), code_deviation),
             // This is the root mean square of the sixteen values.
             Element::E2m1 => (Self::Bytes(0, 255), 2.93),
+            Element::Int4 => (Self::Bytes(0, 255), 4.64),
+            Element::Bf16 => (Self::Normal(Dtype::Bf16, deviation), deviation),
+            Element::F16 => (Self::Normal(Dtype::F16, deviation), deviation),
         };
         let (scale, byte) = (deviation / code_deviation, E8m0::round_up(deviation / code_deviation).0);
         match scheme.scale {
-            Scale::F32 => [codes, Self::Uniform(0.5 * scale, 1.5 * scale)],
+            Scale::F32 | Scale::None => [codes, Self::Uniform(0.5 * scale, 1.5 * scale)],
             Scale::E8m0 => [codes, Self::Bytes(byte - 2, byte)],
+            Scale::Bf16 => [codes, Self::Normal(Dtype::Bf16, scale)],
+            Scale::F16 => [codes, Self::Normal(Dtype::F16, scale)],
+            Scale::E4m3 => {
+                let E4m3(code) = E4m3::from_f32(scale);
+                [codes, Self::Bytes(code - code.min(8) / 2, (code + 4).min(126))]
+            }
         }
     }
 }
@@ -40,12 +50,16 @@ impl Random {
 /// One quantised matrix, row-major unless pre-shuffled, with ceil(size / block) scales along each axis.
 #[derive(Debug, Clone, Copy)]
 pub struct Matrix<'a> {
-    /// `rows * format.row_bytes(columns)` bytes.
+    /// `rows * scheme.row_bytes(columns)` bytes.
     pub codes: Mem<'a>,
-    /// `format.scale_bytes(rows, columns)` bytes.
+    /// `scheme.scale_bytes(rows, columns)` bytes.
     pub scales: Mem<'a>,
+    /// INT4's zero points, a byte for each scale, if it has any.
+    pub zeros: Option<Mem<'a>>,
+    /// One f32 that multiplies the whole matrix, if there is one.
+    pub global_scale: Option<Mem<'a>>,
     /// What the codes and scales mean.
-    pub format: WeightFormat,
+    pub scheme: QuantScheme,
     /// The order of the codes. Only FP8 may be pre-shuffled.
     pub layout: WeightLayout,
     /// Rows.
@@ -54,21 +68,32 @@ pub struct Matrix<'a> {
     pub columns: usize,
 }
 
-impl Matrix<'_> {
+impl<'a> Matrix<'a> {
+    /// A row-major matrix with no zero points and no global scale.
+    pub const fn plain(scheme: QuantScheme, codes: Mem<'a>, scales: Mem<'a>, rows: usize, columns: usize) -> Self {
+        Self { codes, scales, zeros: None, global_scale: None, scheme, layout: WeightLayout::Plain, rows, columns }
+    }
+
     /// Checks the operands of a [`Harness::product`] at `place`, and counts the vectors.
     pub fn check(&self, place: Place, vectors: &[f32]) -> Result<usize> {
-        let Self { rows, columns, format, .. } = *self;
+        let Self { rows, columns, scheme, .. } = *self;
         check_axis("the number of rows", rows, 0, MAX_AXIS)?;
         check_axis("the number of columns", columns, 0, MAX_AXIS)?;
         if columns == 0 || !vectors.len().is_multiple_of(columns) {
             return Err(Error::operand("vectors", format!("holds {} values, for rows of {columns}", vectors.len())));
         }
-        let tiled = format == WeightFormat::Fp8 && rows.is_multiple_of(16) && columns.is_multiple_of(16);
+        let tiled = scheme == WeightFormat::Fp8.scheme() && rows.is_multiple_of(16) && columns.is_multiple_of(16);
         if self.layout == WeightLayout::Preshuffled && !tiled {
-            return Err(Error::operand("codes", format!("cannot be pre-shuffled as {rows} x {columns} {format:?}")));
+            return Err(Error::operand(
+                "codes",
+                format!("cannot be pre-shuffled as {rows} x {columns} {}", scheme.name),
+            ));
         }
-        self.codes.expect("codes", place, rows * format.row_bytes(columns))?;
-        self.scales.expect("scales", place, format.scale_bytes(rows, columns))?;
+        self.codes.expect("codes", place, rows * scheme.row_bytes(columns))?;
+        self.scales.expect("scales", place, scheme.scale_bytes(rows, columns))?;
+        let groups = scheme.scale_shape(rows, columns).iter().product();
+        self.zeros.map_or(Ok(()), |zeros| zeros.expect("zeros", place, groups))?;
+        self.global_scale.map_or(Ok(()), |scale| scale.expect("global_scale", place, 4))?;
         Ok(vectors.len() / columns)
     }
 }

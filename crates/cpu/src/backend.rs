@@ -87,7 +87,7 @@ impl Backend for Cpu {
     }
 
     fn pack_linear(&self, _stream: Stream, n: usize, k: usize, w: Mem<'_>, packed: MemMut<'_>) -> Result<()> {
-        let problem = GemmProblem { m: 0, n, k, layout: WeightLayout::Plain };
+        let problem = GemmProblem::fp8(0, n, k, WeightLayout::Plain);
         problem.validate()?;
         w.expect("w", Place::Host, n * k)?;
         packed.as_mem().expect("packed", Place::Host, n * problem.padded_k())?;

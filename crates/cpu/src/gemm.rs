@@ -94,7 +94,7 @@ impl Plan for GemmPlan {
         let x = args.x.host::<u8>("x")?;
         let x_scale = args.x_scale.map_or(Ok(&[][..]), |scales| scales.host::<u8>("x_scale"))?.as_chunks().0;
         let weights = Weights {
-            kind: Kind::new(problem.format(), problem.layout),
+            kind: Kind::new(problem.weights, problem.layout),
             codes: args.w.host("w")?,
             scales: args.w_scale.host("w_scale")?,
             rows: problem.n,

@@ -125,13 +125,15 @@ impl Harness for Cpu {
 
     fn product(&self, matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>> {
         let count = matrix.check(Place::Host, vectors)?;
-        let Matrix { rows, columns, format, .. } = *matrix;
+        let Matrix { rows, columns, scheme, .. } = *matrix;
         let mut bands = vec![Ok(Vec::new()); rows.div_ceil(BLOCK)];
         self.pool.run(count * rows * columns * 4, (0..).step_by(BLOCK).zip(&mut bands), |(first, out)| {
             let end = rows.min(first + BLOCK);
-            let codes = matrix.codes.slice(first * format.row_bytes(columns)..end * format.row_bytes(columns));
-            let scales = matrix.scales.slice(format.scale_bytes(first, columns)..format.scale_bytes(end, columns));
-            *out = reference::product(&Matrix { codes, scales, rows: end - first, ..*matrix }, vectors);
+            let codes = matrix.codes.slice(first * scheme.row_bytes(columns)..end * scheme.row_bytes(columns));
+            let scales = matrix.scales.slice(scheme.scale_bytes(first, columns)..scheme.scale_bytes(end, columns));
+            let groups = scheme.scale_shape(1, columns)[1];
+            let zeros = matrix.zeros.map(|zeros| zeros.slice(first * groups..end * groups));
+            *out = reference::product(&Matrix { codes, scales, zeros, rows: end - first, ..*matrix }, vectors);
         });
         let bands = bands.into_iter().collect::<Result<Vec<_>>>()?;
         let mut out = Vec::with_capacity(count * rows);

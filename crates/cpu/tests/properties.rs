@@ -27,10 +27,8 @@ fn kernels(cpu: &dyn Backend, problem: Problem) -> Vec<Kernel> {
 
 fn gemms(m: usize, n: usize, k: usize) -> impl Strategy<Value = GemmProblem> {
     (0..m, 1..n, 1..k, any::<bool>()).prop_map(|(m, n, k, shuffled)| match shuffled {
-        true => {
-            GemmProblem { m, n: n.next_multiple_of(16), k: k.next_multiple_of(128), layout: WeightLayout::Preshuffled }
-        }
-        false => GemmProblem { m, n, k, layout: WeightLayout::Plain },
+        true => GemmProblem::fp8(m, n.next_multiple_of(16), k.next_multiple_of(128), WeightLayout::Preshuffled),
+        false => GemmProblem::fp8(m, n, k, WeightLayout::Plain),
     })
 }
 
@@ -70,7 +68,7 @@ fn every_name_is_unique_and_parses_back() {
 
 #[test]
 fn other_devices_get_no_cpu_kernels() {
-    let problem = Problem::Gemm(GemmProblem { m: 1, n: 128, k: 128, layout: WeightLayout::Plain });
+    let problem = Problem::Gemm(GemmProblem::fp8(1, 128, 128, WeightLayout::Plain));
     for gfx in ["sm90_h100", "gfx950", ""] {
         assert_eq!(tilehone_cpu::catalog().candidates(&Target { gfx: gfx.into(), cu_num: 132 }, &problem), []);
     }

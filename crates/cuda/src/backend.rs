@@ -85,7 +85,7 @@ impl Backend for Cuda {
     }
 
     fn pack_linear(&self, stream: Stream, n: usize, k: usize, w: Mem<'_>, packed: MemMut<'_>) -> Result<()> {
-        GemmProblem { m: 0, n, k, layout: WeightLayout::Plain }.validate()?;
+        GemmProblem::fp8(0, n, k, WeightLayout::Plain).validate()?;
         let (packed, pitch) = (packed.as_mem(), k.next_multiple_of(BLOCK));
         w.expect("w", self.place(), n * k)?;
         packed.expect("packed", self.place(), n * pitch)?;

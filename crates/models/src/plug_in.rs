@@ -30,7 +30,7 @@ impl PlugIn {
         if *scheme != Scheme::Fp8 {
             return Err(format!("stored in {scheme}; --weights fp8 takes it as FP8 blocks"));
         }
-        validated(Problem::Gemm(GemmProblem { m: 1, n, k, layout: self.layout }))
+        validated(Problem::Gemm(GemmProblem::fp8(1, n, k, self.layout)))
     }
 
     /// # Errors

@@ -11,7 +11,7 @@ use crate::operand::{self, Tensor};
 type Sizes = (usize, usize, usize);
 
 fn expert_shape(weights: &str, (expert, model_dim, inter_dim): Sizes) -> Result<ExpertShape> {
-    Ok(ExpertShape { expert, model_dim, inter_dim, format: weights.parse()? })
+    Ok(ExpertShape { expert, model_dim, inter_dim, format: weights.parse()?, variant: tilehone_core::Variant::USUAL })
 }
 
 /// Each tensor of a checkpoint, in the order that [`Checkpoint`] has them: its name, what it holds, and its shape.
@@ -21,8 +21,10 @@ pub(crate) fn expert_tensors(weights: &str, sizes: Sizes) -> Result<Vec<(&'stati
         Holds::Codes => (name, "codes", sizes),
         Holds::Scales => (name, "scales", sizes),
         Holds::Bias => (name, "bias", sizes),
+        Holds::ZeroPoints => (name, "zero_points", sizes),
+        Holds::GlobalScales => (name, "global_scales", sizes),
     };
-    Ok(expert_shape(weights, sizes)?.tensors().map(described).into())
+    Ok(expert_shape(weights, sizes)?.tensors().into_iter().take(6).map(described).collect())
 }
 
 /// `w1`, `w2`, their scales and their biases.
@@ -33,13 +35,9 @@ impl Checkpoint {
     fn weights(&self, shape: ExpertShape, place: Place) -> ExpertWeights<'_> {
         let Self(w1, w2, w1_scale, w2_scale, bias1, bias2) = self;
         ExpertWeights {
-            shape,
-            w1: w1.mem(place),
-            w2: w2.mem(place),
-            w1_scale: w1_scale.mem(place),
-            w2_scale: w2_scale.mem(place),
             bias1: bias1.as_ref().map(|bias| bias.mem(place)),
             bias2: bias2.as_ref().map(|bias| bias.mem(place)),
+            ..ExpertWeights::plain(shape, [w1, w2, w1_scale, w2_scale].map(|tensor| tensor.mem(place)))
         }
     }
 }

@@ -43,7 +43,15 @@ pub(crate) fn plan_gemm(
         None => GemmInput::Quantized { scale_strides: scale_strides.into() },
     };
     let (out, bias) = (formats::dtype(out)?, bias.map(formats::dtype).transpose()?);
-    let spec = GemmSpec { problem: GemmProblem { m, n, k, layout }, input, out, bias, constant_weights, ue8m0 };
+    let spec = GemmSpec {
+        problem: GemmProblem::fp8(m, n, k, layout),
+        input,
+        out,
+        bias,
+        constant_weights,
+        ue8m0,
+        x_strides: None,
+    };
     let plan = device.gemms.get_or_plan(py, spec, || device.inner.plan(&Spec::Gemm(spec)))?;
     let workspace_bytes = plan.workspace_bytes();
     Ok(GemmPlan { plan, place: device.inner.place(), x_scale_bytes: spec.x_scale_bytes(), workspace_bytes })
@@ -90,6 +98,6 @@ pub(crate) fn pack_linear(
     mut packed: Tensor,
 ) -> Result<()> {
     let (device, stream, (n, k)) = (&device.inner, operand::stream(stream), size);
-    GemmProblem { m: 0, n, k, layout: WeightLayout::Plain }.validate()?;
+    GemmProblem::fp8(0, n, k, WeightLayout::Plain).validate()?;
     Ok(py.detach(|| device.pack_linear(stream, n, k, w.mem(device.place()), packed.mem_mut(device.place())))?)
 }

@@ -38,7 +38,7 @@ pub(crate) fn plan_moe(
     filter: Option<(bool, usize)>,
 ) -> Result<MoePlan> {
     let (layout, (token, topk)) = (layout.0, size);
-    let ExpertShape { expert, model_dim, inter_dim, format } = layout.shape;
+    let ExpertShape { expert, model_dim, inter_dim, format, .. } = layout.shape;
     let problem = MoeProblem {
         token,
         model_dim,
@@ -56,7 +56,7 @@ pub(crate) fn plan_moe(
         Some((true, len)) => ExpertFilter::Mask(len),
         Some((false, len)) => ExpertFilter::Map(len),
     };
-    let spec = MoeSpec { problem, layout, filter, swiglu_limit, ue8m0 };
+    let spec = MoeSpec { filter, swiglu_limit, ue8m0, ..MoeSpec::timed(problem, layout) };
     let key = (problem, layout, filter, swiglu_limit.map(f32::to_bits), ue8m0);
     let plan = device.moes.get_or_plan(py, key, || device.inner.plan(&Spec::Moe(spec)))?;
     Ok(MoePlan { workspace_bytes: plan.workspace_bytes(), plan, place: device.inner.place() })
@@ -87,6 +87,6 @@ impl MoePlan {
             out: out.mem_mut(place),
             workspace: workspace.mem_mut(place),
         };
-        Ok(py.detach(|| self.plan.run(operand::stream(stream), Args::Moe(args, Stages::Both)))?)
+        Ok(py.detach(|| self.plan.run(operand::stream(stream), Args::Moe(args, None, Stages::Both)))?)
     }
 }

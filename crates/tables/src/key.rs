@@ -185,7 +185,7 @@ impl Key {
     /// The problem that we run for this key. The error says why there is none.
     pub fn problem(&self) -> Result<Problem> {
         let size = |column| self.size(column).unwrap_or(0);
-        let gemm = |layout| Problem::Gemm(GemmProblem { m: self.tokens, n: size("N"), k: size("K"), layout });
+        let gemm = |layout| Problem::Gemm(GemmProblem::fp8(self.tokens, size("N"), size("K"), layout));
         let problem = match self.family {
             Family::Blockscale => gemm(WeightLayout::Plain),
             Family::BlockscalePreshuffled => gemm(WeightLayout::Preshuffled),

@@ -37,13 +37,13 @@ pub use log::log_with;
 pub use plan::Dispatched;
 pub use plan::{Choice, Plan};
 pub use released::{
-    ActivationFormat, ExpertLayout, ExpertShape, ExpertWeights, GemmInput, GemmPlan, GemmProblem, GemmSpec, MoePlan,
-    MoeProblem, MoeSpec, Problem, QuantScheme, QuantizeSpec, Tables, WeightFormat,
+    Activation, ActivationFormat, ExpertLayout, ExpertShape, ExpertWeights, GemmInput, GemmPlan, GemmProblem, GemmSpec,
+    MoePlan, MoeProblem, MoeSpec, Problem, QuantScheme, QuantizeSpec, Tables, WeightFormat,
 };
 pub use settings::Settings;
 pub use stats::Stats;
 pub use tilehone_core::{
-    Activation, Buffer, DeviceInfo, Dtype, Error, ExpertFilter, GemmArgs, Kernel, Libtype, Mem, MemMut, MoeArgs, Place,
+    Buffer, DeviceInfo, Dtype, Error, ExpertFilter, GemmArgs, Kernel, Libtype, Mem, MemMut, MoeArgs, Place,
     QuantizeArgs, Result, Stream, Target, WeightLayout,
 };
 pub use tilehone_tables::{Origin, Step};

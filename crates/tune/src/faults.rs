@@ -133,7 +133,7 @@ impl FaultyPlan {
 
     /// Whether over half of the tokens go to one expert.
     fn is_skewed(&self, args: &Args<'_>) -> bool {
-        let Args::Moe(args, _) = args else { return false };
+        let Args::Moe(args, ..) = args else { return false };
         let ids = args.topk_ids.host::<i32>("topk_ids").unwrap_or_default();
         let mut loads = [0; MAX_EXPERTS];
         ids.iter().flat_map(|&id| usize::try_from(id)).for_each(|id| loads[id] += 1);

@@ -152,7 +152,7 @@ mod tests {
 
         #[test]
         fn any_estimate_gives_a_bounded_race(estimates in prop::collection::vec(any::<f64>(), 1..5)) {
-            let problem = Problem::Gemm(GemmProblem { m: 1, n: 1, k: 1, layout: WeightLayout::Plain });
+            let problem = Problem::Gemm(GemmProblem::fp8(1, 1, 1, WeightLayout::Plain));
             for purpose in [Purpose::Screen, Purpose::Glance, Purpose::Final, Purpose::Duel] {
                 let pace = Pace::new(purpose, Place::Cuda(0), &problem, &estimates);
                 prop_assert!((1..=MAX_CALLS).contains(&pace.calls) && (1..=15).contains(&pace.rounds));

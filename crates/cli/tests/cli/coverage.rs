@@ -29,7 +29,7 @@ fn workspace() -> TempDir {
 }
 
 fn cpu_kernel() -> String {
-    let problem = Problem::Gemm(GemmProblem { m: 1, n: 384, k: 128, layout: WeightLayout::Plain });
+    let problem = Problem::Gemm(GemmProblem::fp8(1, 384, 128, WeightLayout::Plain));
     tilehone_cpu::catalog().candidates(&Target { gfx: "x86_avx2".into(), cu_num: 3 }, &problem).remove(0).kernel.name
 }
 

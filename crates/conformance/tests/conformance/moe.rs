@@ -268,7 +268,7 @@ fn the_first_stage_alone_leaves_the_result_untouched() {
     for kernel in plan(&report, &cases, 2).remove(0) {
         let mut outputs = kernel.outputs(&cases[0]);
         let args = cases[0].args(outputs.out.mem_mut(), outputs.workspace.mem_mut());
-        let ran = kernel.plan.run(Stream::DEFAULT, Args::Moe(args, Stages::First));
+        let ran = kernel.plan.run(Stream::DEFAULT, Args::Moe(args, None, Stages::First));
         report.ok(&kernel, ran.and_then(|()| device().synchronize(Stream::DEFAULT)));
         report.check(&kernel, outputs.out.bytes().iter().any(|&byte| byte != 0xFF).then_some("wrote the result"));
     }

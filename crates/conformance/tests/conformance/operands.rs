@@ -69,10 +69,14 @@ fn a_moe_names_the_operand_of_the_wrong_size_or_place() {
                 "topk_weight" => &mut args.topk_weight,
                 _ => &mut args.topk_ids,
             });
-            report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, Args::Moe(args, Stages::Both)), name));
+            report
+                .check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, Args::Moe(args, None, Stages::Both)), name));
         }
         let args = cases[0].args(outputs.out.mem_mut(), outputs.workspace.mem_mut().slice(0..16));
-        report.check(&kernel, misnamed(&kernel.plan.run(Stream::DEFAULT, Args::Moe(args, Stages::Both)), "workspace"));
+        report.check(
+            &kernel,
+            misnamed(&kernel.plan.run(Stream::DEFAULT, Args::Moe(args, None, Stages::Both)), "workspace"),
+        );
     }
     let mut weights = cases[0].layer.checkpoint.weights();
     shorten(&mut weights.w2_scale);

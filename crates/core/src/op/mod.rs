@@ -13,12 +13,12 @@ use serde::{Deserialize, Serialize};
 use self::gemm::{GemmArgs, GemmProblem, GemmSpec};
 use self::moe::{ExpertLayout, MoeArgs, MoeProblem, MoeSpec, Stages};
 use self::operator::Operator;
-use crate::{Error, MemMut, Result, Stream};
+use crate::{Error, Mem, MemMut, Result, Stream};
 
 /// The key that the tuner, the lookup, `shapes` and `coverage` share. It dereferences to its [`Operator`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Problem {
-    /// A block-scale GEMM.
+    /// A GEMM.
     Gemm(GemmProblem),
     /// A fused MoE.
     Moe(MoeProblem),
@@ -56,7 +56,7 @@ impl Problem {
         match *self {
             Self::Gemm(problem) => Some(Spec::Gemm(GemmSpec::timed(problem))),
             Self::Moe(problem) => {
-                let layout = experts.filter(|layout| layout.shape == problem.expert_shape())?;
+                let layout = experts.filter(|layout| problem.runs_on(&layout.shape))?;
                 Some(Spec::Moe(MoeSpec::timed(problem, layout)))
             }
         }
@@ -112,8 +112,8 @@ impl Spec {
 pub enum Args<'a> {
     /// A GEMM's.
     Gemm(GemmArgs<'a>),
-    /// A MoE's, and how much of it to run.
-    Moe(MoeArgs<'a>, Stages),
+    /// A MoE's, the scales of its tokens if they arrive quantised, and how much of it to run.
+    Moe(MoeArgs<'a>, Option<Mem<'a>>, Stages),
 }
 
 impl<'a> Args<'a> {
@@ -121,7 +121,7 @@ impl<'a> Args<'a> {
     pub fn out(&mut self) -> &mut MemMut<'a> {
         match self {
             Self::Gemm(args) => &mut args.out,
-            Self::Moe(args, _) => &mut args.out,
+            Self::Moe(args, ..) => &mut args.out,
         }
     }
 

@@ -57,7 +57,7 @@ mod tests {
         for activation in [Activation::Silu, Activation::Gelu, Activation::Swiglu] {
             for limit in [7.0, f32::INFINITY] {
                 for gate in (-20_000..20_000).map(|step| step as f32 / 100.0).chain([-1e30, 1e30]) {
-                    let (mut got, want) = ([gate], activate(activation, limit, gate, -9.0));
+                    let (mut got, want) = ([gate], activate(activation, limit, [4.0, 25.0], gate, -9.0));
                     apply(activation, limit, &mut got, &[-9.0]);
                     assert!((got[0] - want).abs() <= 1e-6 * want.abs() + 1e-34, "{activation:?} of {gate}: {got:?}");
                 }

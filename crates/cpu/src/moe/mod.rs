@@ -57,8 +57,8 @@ impl Plan for MoePlan {
     }
 
     fn run(&self, _stream: Stream, args: Args<'_>) -> Result<()> {
-        let Args::Moe(args, stages) = args else { return Err(args.mismatch()) };
-        self.spec.check(&args, Place::Host, self.workspace_bytes())?;
+        let Args::Moe(args, x_scale, stages) = args else { return Err(args.mismatch()) };
+        self.spec.check(&args, x_scale, Place::Host, self.workspace_bytes())?;
         let MoeProblem { token, model_dim, expert, topk, dtype, .. } = self.spec.problem;
         if token == 0 {
             return Ok(());

@@ -32,6 +32,7 @@ const fn describe(format: WeightFormat) -> Description {
         WeightFormat::Fp8 => Description { decoder: e4m3, is_native: true, forms: &[(BlockScales, 0)] },
         WeightFormat::Mxfp8 => Description { decoder: e4m3, is_native: true, forms: &[(Folded, 0), (GroupScales, 4)] },
         WeightFormat::Mxfp4 => Description { decoder: e2m1, is_native: false, forms: &[(Folded, 2), (GroupScales, 4)] },
+        _ => panic!("this format has no decoder"),
     }
 }
 

@@ -2,9 +2,7 @@
 
 use std::sync::OnceLock;
 
-use tilehone_core::{
-    Dtype, Harness, Limits, Matrix, Mem, MemMut, Race, Random, Replay, Result, Stream, WeightFormat, WeightLayout,
-};
+use tilehone_core::{Dtype, Harness, Limits, Matrix, Mem, MemMut, Race, Random, Replay, Result, Stream, WeightLayout};
 
 use crate::runtime::args::{kernel_enum, kernel_struct};
 use crate::runtime::{Context, Geometry, Pointer, Source};
@@ -22,8 +20,10 @@ kernel_struct! {
         to: Pointer<'a>, bytes: u64, seed: u64, kind: Distribution, dtype: Dtype, first: f32, second: f32,
     }
     struct ProductArgs<'a> {
-        codes: Pointer<'a>, scales: Pointer<'a>, vectors: Pointer<'a>, out: Pointer<'a>,
-        rows: usize, columns: usize, count: usize, format: WeightFormat, shuffled: u32,
+        codes: Pointer<'a>, scales: Pointer<'a>, zeros: Pointer<'a>, global_scale: Pointer<'a>,
+        vectors: Pointer<'a>, out: Pointer<'a>,
+        rows: usize, columns: usize, count: usize,
+        element: u32, scale: u32, group_rows: usize, group_columns: usize, shuffled: u32,
     }
     struct ScanArgs<'a> { from: Pointer<'a>, count: Pointer<'a>, bytes: u64, element_bytes: usize, exponent_mask: u32 }
     struct PeakArgs<'a> { codes: Pointer<'a>, sink: Pointer<'a>, turns: u64 }
@@ -120,7 +120,7 @@ impl Harness for CudaHarness {
     }
 
     fn product(&self, matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>> {
-        let (context, Matrix { format, rows, columns, .. }) = (self.context, *matrix);
+        let (context, Matrix { scheme, rows, columns, .. }) = (self.context, *matrix);
         let count = matrix.check(context.place(), vectors)?;
         let mut products = vec![0f32; count * rows];
         if products.is_empty() {
@@ -132,13 +132,18 @@ impl Harness for CudaHarness {
         let out = memory.mem().slice(vector_bytes..all_bytes);
         let args = ProductArgs {
             codes: context.pointer("codes", matrix.codes, 1)?,
-            scales: context.pointer("scales", matrix.scales, format.scheme().scale.describe().bytes)?,
+            scales: context.pointer("scales", matrix.scales, scheme.scale.describe().bytes.max(1))?,
+            zeros: context.pointer("zeros", matrix.zeros, 1)?,
+            global_scale: context.pointer("global_scale", matrix.global_scale, 4)?,
             vectors: context.pointer("vectors", memory.mem(), 4)?,
             out: context.pointer("products", out, 4)?,
             rows,
             columns,
             count,
-            format,
+            element: scheme.element as u32,
+            scale: scheme.scale as u32,
+            group_rows: scheme.group.0,
+            group_columns: scheme.group.1,
             shuffled: (matrix.layout == WeightLayout::Preshuffled).into(),
         };
         let geometry = Geometry { grid: [rows.div_ceil(8), count.div_ceil(8).min(4096)], ..Geometry::new(0, THREADS) };

@@ -240,9 +240,9 @@ impl Plan for MoePlan {
     }
 
     fn run(&self, stream: Stream, args: Args<'_>) -> Result<()> {
-        let Args::Moe(args, stages) = &args else { return Err(args.mismatch()) };
+        let Args::Moe(args, x_scale, stages) = &args else { return Err(args.mismatch()) };
         let (context, problem, chunk_tokens) = (self.context, &self.spec.problem, self.workspace.chunk_tokens);
-        self.spec.check(args, context.place(), self.workspace.bytes)?;
+        self.spec.check(args, *x_scale, context.place(), self.workspace.bytes)?;
         let filter_name = if matches!(self.spec.filter, ExpertFilter::Mask(_)) { "expert_mask" } else { "expert_map" };
         for first in (0..problem.token).step_by(chunk_tokens) {
             let (values_at, slots_at) = (first * problem.model_dim * 2, first * problem.topk * 4);

@@ -5,9 +5,10 @@
 // PDL      The next grid is admitted at once, so that a GEMM can fill its ring with weights meanwhile.
 #include "quantize.cuh"
 
-constexpr bool IS_FP8 = ELEMENT == E4M3 && SCALE == SCALE_F32 && GROUP_COLUMNS == 128;
+constexpr bool IS_FP8 = ELEMENT == CODE_E4M3 && SCALE == SCALE_F32 && GROUP_COLUMNS == 128;
 constexpr bool FP8_ROWS = IS_FP8 && GROUP_ROWS == 1, FP8_BLOCKS = IS_FP8 && GROUP_ROWS == 128 && !UE8M0;
-constexpr bool IS_MX = (ELEMENT == E4M3 || ELEMENT == E2M1) && SCALE == SCALE_E8M0 && GROUP_ROWS * GROUP_COLUMNS == 32;
+constexpr bool IS_MX =
+    (ELEMENT == CODE_E4M3 || ELEMENT == CODE_E2M1) && SCALE == SCALE_E8M0 && GROUP_ROWS * GROUP_COLUMNS == 32;
 static_assert(FP8_ROWS || FP8_BLOCKS || IS_MX, "this kernel does not know the scheme");
 
 struct Args {
@@ -26,21 +27,21 @@ INLINE void load(Values& v, const Args& args, u32 row, u32 block) {
 }
 
 INLINE void store_codes(const Values& v, const Args& args, u32 row, u32 block) {
-  constexpr int PER_BYTE = ELEMENT == E2M1 ? 2 : 1, BYTES = 4 / PER_BYTE;
+  constexpr int PER_BYTE = ELEMENT == CODE_E2M1 ? 2 : 1, BYTES = 4 / PER_BYTE;
   const u32 row_bytes = (args.code_columns + PER_BYTE - 1) / PER_BYTE;
   if (row >= args.rows) return;
   UNROLLED_FOR (int group = 0; group < 4; group++) {
     const u32 at = (block * 128 + 32 * group + threadIdx.x % 8 * 4) / PER_BYTE;
     u8* to = args.codes + u64(row) * row_bytes + at;
     u32 codes = 0;
-    if (ELEMENT == E2M1)
+    if (ELEMENT == CODE_E2M1)
       UNROLLED_FOR (int i = 0; i < 4; i++) codes |= e2m1_code(v[group][i]) << 4 * i;
     else codes = e4m3_codes(v[group]);
     if (row_bytes % BYTES) {
       UNROLLED_FOR (int i = 0; i < BYTES; i++)
         if (at + i < row_bytes) to[i] = codes >> 8 * i;
     } else if (at < row_bytes) {
-      if (ELEMENT == E2M1) *reinterpret_cast<u16*>(to) = codes;
+      if (ELEMENT == CODE_E2M1) *reinterpret_cast<u16*>(to) = codes;
       else *reinterpret_cast<u32*>(to) = codes;
     }
   }
@@ -76,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
     divide(v, scale);
   } else {
     u32 scales[4];
-    scale_groups<ELEMENT == E2M1>(v, scales);
+    scale_groups<ELEMENT == CODE_E2M1>(v, scales);
     UNROLLED_FOR (u32 i = 0; i < 4; i++)
       if (writes_scales && (4 * block + i) * 32 < args.columns)
         static_cast<u8*>(args.scales)[scales_at + 4 * block + i] = scales[i];

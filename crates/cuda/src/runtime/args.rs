@@ -2,7 +2,7 @@
 
 use std::fmt::{Debug, Write};
 
-use tilehone_core::{Dtype, WeightFormat};
+use tilehone_core::Dtype;
 
 /// The most bytes of arguments that a kernel takes, besides its tensor maps.
 const MOST_BYTES: usize = 256;
@@ -96,7 +96,6 @@ scalars! {
     bool as u8: u8::from;
     usize as u32: |size| u32::try_from(size).expect("the operators' limits keep every size within 32 bits");
     Dtype as u32: |dtype| dtype as u32;
-    WeightFormat as u32: |format| format as u32;
 }
 
 /// Declares the twin of a kernel's struct. The fields of one that is nested in another count as that one's own, as

@@ -27,11 +27,10 @@ static WGMMA_WIDTHS: LazyLock<String> = LazyLock::new(wgmma_widths::header);
 static ENUMS: LazyLock<String> = LazyLock::new(|| {
     [
         declare_enum("Dtype", "", &Dtype::ALL),
-        declare_enum("Element", "", &Element::ALL),
+        declare_enum("Element", "CODE_", &Element::ALL),
         declare_enum("Scale", "SCALE_", &Scale::ALL),
         declare_enum("Activations", "AS_", &ActivationFormat::ALL),
-        declare_enum("Format", "", &WeightFormat::ALL),
-        format!("constexpr int FORMAT_COUNT = {};\n", WeightFormat::ALL.len()),
+        format!("constexpr int ELEMENT_COUNT = {}, SCALE_COUNT = {};\n", Element::ALL.len(), Scale::ALL.len()),
     ]
     .concat()
 });

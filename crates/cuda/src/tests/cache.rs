@@ -87,7 +87,7 @@ fn after_a_start_from_an_empty_cache_a_new_token_count_compiles_nothing() {
     }
     let folder = tempfile::tempdir().unwrap();
     let cache = Some(Cache { folder: folder.path().into() });
-    let gemm = Problem::Gemm(GemmProblem { m: 4, n: 384, k: 7168, layout: WeightLayout::Plain });
+    let gemm = Problem::Gemm(GemmProblem::fp8(4, 384, 7168, WeightLayout::Plain));
     for problem in [gemm, Problem::Moe(schemes()[0])] {
         let kernel = catalog().candidates(&h100(), &problem).remove(0).kernel;
         let compiled = |tokens| {

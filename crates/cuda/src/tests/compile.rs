@@ -32,7 +32,7 @@ fn assert_clean(arch: Arch, sources: impl IntoIterator<Item = Source>) {
 }
 
 fn gemm_sources(config: &gemm::Config, layout: WeightLayout) -> Vec<Source> {
-    config.sources(&GemmProblem { m: 1, n: 7168, k: 7168, layout }).unwrap_or_default()
+    config.sources(&GemmProblem::fp8(1, 7168, 7168, layout)).unwrap_or_default()
 }
 
 fn moe_sources(pair: Pair, problem: MoeProblem) -> Vec<Source> {

@@ -23,10 +23,8 @@ fn size(bits: u32) -> impl Strategy<Value = usize> {
 
 fn gemm_problem() -> impl Strategy<Value = GemmProblem> {
     (size(20), size(18), size(16), any::<bool>()).prop_map(|(m, n, k, shuffled)| match shuffled {
-        true => {
-            GemmProblem { m, n: n.next_multiple_of(16), k: k.next_multiple_of(128), layout: WeightLayout::Preshuffled }
-        }
-        false => GemmProblem { m, n, k, layout: WeightLayout::Plain },
+        true => GemmProblem::fp8(m, n.next_multiple_of(16), k.next_multiple_of(128), WeightLayout::Preshuffled),
+        false => GemmProblem::fp8(m, n, k, WeightLayout::Plain),
     })
 }
 
@@ -55,7 +53,7 @@ fn every_name_is_unique_and_parses_back() {
 
 #[test]
 fn a_kernel_of_the_wrong_operator_stage_or_card_is_refused() {
-    let gemm = Problem::Gemm(GemmProblem { m: 1, n: 128, k: 128, layout: WeightLayout::Plain });
+    let gemm = Problem::Gemm(GemmProblem::fp8(1, 128, 128, WeightLayout::Plain));
     let moe = Problem::Moe(schemes()[0]);
     let best = |problem| catalog().candidates(&h100(), problem).remove(0).kernel;
     let (of_gemm, of_moe) = (best(&gemm), best(&moe));
@@ -74,7 +72,7 @@ fn a_kernel_of_the_wrong_operator_stage_or_card_is_refused() {
 
 #[test]
 fn cublaslt_suits_only_calls_that_it_need_not_copy() {
-    let problem = |m| GemmProblem { m, n: 7168, k: 7168, layout: WeightLayout::Plain };
+    let problem = |m| GemmProblem::fp8(m, 7168, 7168, WeightLayout::Plain);
     let with = |m, input| GemmSpec { input, ..GemmSpec::tuned(problem(m)) };
     let values = GemmInput::Values(Dtype::Bf16);
     let calls = [
@@ -91,7 +89,7 @@ fn cublaslt_suits_only_calls_that_it_need_not_copy() {
 #[test]
 fn few_tokens_are_quantised_with_no_workspace() {
     let bytes = |name: &str, m, n, k| {
-        let problem = GemmProblem { m, n, k, layout: WeightLayout::Plain };
+        let problem = GemmProblem::fp8(m, n, k, WeightLayout::Plain);
         let spec = GemmSpec { input: GemmInput::Values(Dtype::F16), ..GemmSpec::tuned(problem) };
         let kernel = format!("wgmma_stream_{name}_full_pf1_early").parse().unwrap();
         Staging::new(chip(), &spec, gemm::Config::of(&kernel).unwrap()).bytes
@@ -111,7 +109,7 @@ fn few_tokens_are_quantised_with_no_workspace() {
 #[test]
 fn the_default_for_few_tokens_loads_through_most_sms() {
     for (m, n, k) in [(1, 7168, 3072), (16, 7168, 3072), (8, 7168, 7168), (15, 4096, 8192), (3, 8192, 7168)] {
-        let problem = GemmProblem { m, n, k, layout: WeightLayout::Plain };
+        let problem = GemmProblem::fp8(m, n, k, WeightLayout::Plain);
         let kernel = gemm::candidates(chip(), &problem).remove(0).kernel;
         let gemm::Config::Stream(config) = gemm::Config::of(&kernel).unwrap() else { panic!("{kernel} is a tile") };
         let ctas: usize = config.layout(chip(), (m, n, problem.k_blocks()), None).1.grid.iter().product();

@@ -76,7 +76,7 @@ fn recorders_side_by_side_write_each_shape_once() {
         for recorder in recorders.iter().chain(&recorders) {
             scope.spawn(move || {
                 for n in 1..=50 {
-                    let problem = Problem::Gemm(GemmProblem { m: 1, n, k: 256, layout: WeightLayout::Plain });
+                    let problem = Problem::Gemm(GemmProblem::fp8(1, n, 256, WeightLayout::Plain));
                     recorder.record(&Tables::default(), &h100(), &problem).unwrap();
                 }
             });

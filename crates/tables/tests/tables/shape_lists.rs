@@ -83,7 +83,7 @@ fn a_folder_gives_its_lists_each_shape_once_in_the_layout_that_the_name_says() {
     let read = |preshuffle| -> Vec<Problem> {
         shapes::read_problems(&[folder.path()], preshuffle).unwrap().into_iter().map(|(problem, _)| problem).collect()
     };
-    let shuffled = Problem::Gemm(GemmProblem { m: 1, n: 512, k: 256, layout: WeightLayout::Preshuffled });
+    let shuffled = Problem::Gemm(GemmProblem::fp8(1, 512, 256, WeightLayout::Preshuffled));
     assert_eq!(read(false), [gemm(1), shuffled, Problem::Moe(moe(4, 257, 9))]);
     assert_eq!(read(true), [shuffled, Problem::Moe(moe(4, 257, 9))]);
 }

@@ -73,7 +73,7 @@ pub fn h100() -> Target {
 }
 
 pub fn gemm(m: usize) -> Problem {
-    Problem::Gemm(GemmProblem { m, n: 512, k: 256, layout: WeightLayout::Plain })
+    Problem::Gemm(GemmProblem::fp8(m, 512, 256, WeightLayout::Plain))
 }
 
 pub fn moe(token: usize, expert: usize, topk: usize) -> MoeProblem {

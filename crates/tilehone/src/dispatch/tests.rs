@@ -6,7 +6,7 @@ use super::*;
 use crate::backends::open_backend;
 
 const fn gemm(m: usize) -> Problem {
-    Problem::Gemm(GemmProblem { m, n: 384, k: 640, layout: WeightLayout::Plain })
+    Problem::Gemm(GemmProblem::fp8(m, 384, 640, WeightLayout::Plain))
 }
 
 /// A plan that does nothing.

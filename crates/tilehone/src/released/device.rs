@@ -99,6 +99,6 @@ impl MoePlan {
     /// # Errors
     /// If an operand's size, alignment or device is not the one planned for, or the driver refuses a launch.
     pub fn run(&self, stream: Stream, args: MoeArgs<'_>) -> Result<()> {
-        self.dispatched().run(stream, Args::Moe(args, Stages::Both))
+        self.dispatched().run(stream, Args::Moe(args, None, Stages::Both))
     }
 }

@@ -34,7 +34,7 @@ impl GemmProblem {
 
     pub(super) const fn general(&self) -> general::GemmProblem {
         let Self { m, n, k, layout } = *self;
-        general::GemmProblem { m, n, k, layout }
+        general::GemmProblem::fp8(m, n, k, layout)
     }
 }
 
@@ -104,6 +104,14 @@ impl GemmSpec {
             GemmInput::Quantized { scale_strides } => general::GemmInput::Quantized { scale_strides },
             GemmInput::Values(dtype) => general::GemmInput::Values(dtype),
         };
-        general::GemmSpec { problem: problem.general(), input, out, bias, constant_weights, ue8m0: false }
+        general::GemmSpec {
+            problem: problem.general(),
+            input,
+            out,
+            bias,
+            constant_weights,
+            ue8m0: false,
+            x_strides: None,
+        }
     }
 }

@@ -33,6 +33,6 @@ mod tables;
 pub use self::device::{GemmPlan, MoePlan};
 pub use self::formats::{ActivationFormat, QuantScheme, QuantizeSpec, WeightFormat};
 pub use self::gemm::{GemmInput, GemmProblem, GemmSpec};
-pub use self::moe::{ExpertLayout, ExpertShape, ExpertWeights, MoeProblem, MoeSpec};
+pub use self::moe::{Activation, ExpertLayout, ExpertShape, ExpertWeights, MoeProblem, MoeSpec};
 pub use self::problem::Problem;
 pub use self::tables::Tables;

@@ -1,9 +1,21 @@
 //! A fused MoE's problem, weights and call.
 
 use serde::{Deserialize, Serialize};
-use tilehone_core::{self as general, Activation, Dtype, ExpertFilter, Mem, MoeArgs, Place, Result};
+use tilehone_core::{self as general, Dtype, ExpertFilter, Mem, MoeArgs, Place, Result, Variant};
 
 use super::formats::{ActivationFormat, WeightFormat};
+
+released_enum! {
+    /// The function of gate `g` and up `u` between a MoE's two GEMMs.
+    Activation {
+        /// `g * sigmoid(g) * u`.
+        Silu,
+        /// `gelu(g) * u`, in the erf form.
+        Gelu,
+        /// gpt-oss's `g * sigmoid(1.702 g) * (u + 1)`, capped at 7 unless another limit is given.
+        Swiglu,
+    }
+}
 
 /// A gated MoE layer on one rank.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -53,7 +65,7 @@ impl MoeProblem {
             inter_dim: self.inter_dim,
             expert: self.expert,
             topk: self.topk,
-            activation: self.activation,
+            activation: self.activation.general(),
             dtype: self.dtype,
             activations: self.activations.general(),
             weights: self.weights.general(),
@@ -68,7 +80,7 @@ impl MoeProblem {
             inter_dim: general.inter_dim,
             expert: general.expert,
             topk: general.topk,
-            activation: general.activation,
+            activation: Activation::of(general.activation)?,
             dtype: general.dtype,
             activations: ActivationFormat::of(general.activations)?,
             weights: WeightFormat::of(general.weights)?,
@@ -113,7 +125,7 @@ impl ExpertShape {
 
     const fn general(&self) -> general::ExpertShape {
         let Self { expert, model_dim, inter_dim, format } = *self;
-        general::ExpertShape { expert, model_dim, inter_dim, format: format.general() }
+        general::ExpertShape { expert, model_dim, inter_dim, format: format.general(), variant: Variant::USUAL }
     }
 }
 
@@ -144,7 +156,11 @@ impl<'a> ExpertWeights<'a> {
 
     pub(super) const fn general(&self) -> general::ExpertWeights<'a> {
         let Self { shape, w1, w2, w1_scale, w2_scale, bias1, bias2 } = *self;
-        general::ExpertWeights { shape: shape.general(), w1, w2, w1_scale, w2_scale, bias1, bias2 }
+        general::ExpertWeights {
+            bias1,
+            bias2,
+            ..general::ExpertWeights::plain(shape.general(), [w1, w2, w1_scale, w2_scale])
+        }
     }
 }
 
@@ -196,11 +212,11 @@ impl MoeSpec {
 
     /// Checks each operand's place and size.
     pub fn check(&self, args: &MoeArgs<'_>, place: Place, workspace_bytes: usize) -> Result<()> {
-        self.general().check(args, place, workspace_bytes)
+        self.general().check(args, None, place, workspace_bytes)
     }
 
     pub(super) const fn general(&self) -> general::MoeSpec {
         let Self { problem, layout, filter, swiglu_limit } = *self;
-        general::MoeSpec { problem: problem.general(), layout: layout.general(), filter, swiglu_limit, ue8m0: false }
+        general::MoeSpec { filter, swiglu_limit, ..general::MoeSpec::timed(problem.general(), layout.general()) }
     }
 }

@@ -43,18 +43,18 @@ pub(super) struct MoeWeights {
 
 fn unpacked<'a>(shape: ExpertShape, gate_up: &'a Stack, down: &'a Stack) -> ExpertWeights<'a> {
     let (w1, w1_scale, w2, w2_scale) = (gate_up.codes.mem(), gate_up.scales.mem(), down.codes.mem(), down.scales.mem());
-    ExpertWeights { shape, w1, w2, w1_scale, w2_scale, bias1: None, bias2: None }
+    ExpertWeights::plain(shape, [w1, w2, w1_scale, w2_scale])
 }
 
 impl MoeWeights {
     pub fn new(backend: &dyn Backend, shape: ExpertShape) -> Result<Self> {
-        let ExpertShape { expert, model_dim, inter_dim, format } = shape;
+        let ExpertShape { expert, model_dim, inter_dim, format, .. } = shape;
         Self::with_down(backend, shape, Stack::new(backend, format, [expert, model_dim, inter_dim], DOWN_GAIN, 20)?)
     }
 
     /// The same gate and up matrices as [`MoeWeights::new`] makes, with these down matrices.
     pub fn with_down(backend: &dyn Backend, shape: ExpertShape, down: Stack) -> Result<Self> {
-        let ExpertShape { expert, model_dim, inter_dim, format } = shape;
+        let ExpertShape { expert, model_dim, inter_dim, format, .. } = shape;
         let gate_up = Stack::new(backend, format, [2 * expert, inter_dim, model_dim], 1.0, 10)?;
         let weights = unpacked(shape, &gate_up, &down);
         let layout = backend.expert_layout(Stream::DEFAULT, &weights)?;

@@ -109,7 +109,7 @@ impl Operands for GemmOperands<'_> {
     }
 
     fn samples(&self, backend: &dyn Backend) -> Result<Vec<Sample>> {
-        let GemmProblem { m, n, k, layout } = self.spec.problem;
+        let GemmProblem { m, n, k, layout, .. } = self.spec.problem;
         let GemmInput::Quantized { scale_strides: [row_stride, block_stride] } = self.spec.input else {
             unreachable!("tables are tuned on quantised activations")
         };
@@ -126,7 +126,9 @@ impl Operands for GemmOperands<'_> {
         let w = Matrix {
             codes: self.weights.pool.mem().slice(0..n * k),
             scales: self.weights.copy(0).1,
-            format: WeightFormat::Fp8,
+            scheme: WeightFormat::Fp8.scheme(),
+            zeros: None,
+            global_scale: None,
             layout,
             rows: n,
             columns: k,

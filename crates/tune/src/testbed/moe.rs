@@ -79,7 +79,7 @@ impl Operands for MoeOperands<'_> {
             out,
             workspace,
         };
-        Args::Moe(args, if call.load == Load::FirstStage { Stages::First } else { Stages::Both })
+        Args::Moe(args, None, if call.load == Load::FirstStage { Stages::First } else { Stages::Both })
     }
 
     fn samples(&self, backend: &dyn Backend) -> Result<Vec<Sample>> {

@@ -34,7 +34,7 @@ pub(super) fn errors(backend: &dyn Backend, problem: MoeProblem, kernel: &Kernel
             out: out.mem_mut(),
             workspace: workspace.mem_mut(),
         };
-        plan.run(Stream::DEFAULT, Args::Moe(args, Stages::Both))?;
+        plan.run(Stream::DEFAULT, Args::Moe(args, None, Stages::Both))?;
         Ok(dtype.decode(&download(backend, out.mem())?))
     };
 
@@ -67,7 +67,7 @@ fn copying(backend: &dyn Backend, shape: ExpertShape, first: usize) -> Result<St
     let (bits, one) = (scheme.element.describe().bits, scheme.scale.encode(1.0));
     let mut codes = vec![0_u8; code_bytes];
     for (row, column) in codes.chunks_mut(scheme.row_bytes(shape.inter_dim)).zip(first..shape.inter_dim) {
-        row[column * bits / 8] = scheme.element.encode(1.0) << (column * bits % 8);
+        row[column * bits / 8] = (scheme.element.encode(1.0) as u8) << (column * bits % 8);
     }
     Ok(Stack { codes: upload(backend, &codes)?, scales: upload(backend, &one.repeat(scale_bytes / one.len()))? })
 }

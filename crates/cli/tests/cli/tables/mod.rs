@@ -69,7 +69,7 @@ impl Folder {
 }
 
 fn cpu_kernel(libtype: Libtype) -> Kernel {
-    let problem = Problem::Gemm(GemmProblem { m: 64, n: 512, k: 256, layout: WeightLayout::Plain });
+    let problem = Problem::Gemm(GemmProblem::fp8(64, 512, 256, WeightLayout::Plain));
     let candidates = tilehone_cpu::catalog().candidates(&Target { gfx: "x86_avx2".into(), cu_num: 3 }, &problem);
     candidates.into_iter().map(|candidate| candidate.kernel).find(|kernel| kernel.libtype == libtype).unwrap()
 }

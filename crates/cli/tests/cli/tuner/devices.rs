@@ -18,7 +18,7 @@ fn device(desk: &Desk, threads: usize, faults: &str, condition: &str) -> Launche
 
 /// Tunes 16 token counts of one weight shape.
 fn tune(pool: &mut Pool) -> Result<Vec<Outcome>> {
-    let job = |m| Job::new(Problem::Gemm(GemmProblem { m, n: 128, k: 128, layout: WeightLayout::Plain }));
+    let job = |m| Job::new(Problem::Gemm(GemmProblem::fp8(m, 128, 128, WeightLayout::Plain)));
     let mut outcomes = Vec::new();
     pool.run((1..=16).map(job).collect(), &Settings::default(), &mut |report| {
         if let Report::Done(outcome) = report {

@@ -16,12 +16,12 @@ pub const CODE_DEVIATION: f32 = 64.0;
 
 /// The call that the tuner times, on plain weights.
 pub fn plain(m: usize, n: usize, k: usize) -> GemmSpec {
-    GemmSpec::tuned(GemmProblem { m, n, k, layout: WeightLayout::Plain })
+    GemmSpec::tuned(GemmProblem::fp8(m, n, k, WeightLayout::Plain))
 }
 
 /// AITER's pre-shuffled call.
 pub fn preshuffled(m: usize, n: usize, k: usize) -> GemmSpec {
-    let spec = GemmSpec::tuned(GemmProblem { m, n, k, layout: WeightLayout::Preshuffled });
+    let spec = GemmSpec::tuned(GemmProblem::fp8(m, n, k, WeightLayout::Preshuffled));
     GemmSpec { input: GemmInput::Quantized { scale_strides: [1, m] }, constant_weights: false, ..spec }
 }
 

@@ -224,7 +224,7 @@ impl Case for Moe {
     }
 
     fn enqueue(&self, plan: &dyn Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()> {
-        plan.run(stream, Args::Moe(self.args(out, workspace), Stages::Both))
+        plan.run(stream, Args::Moe(self.args(out, workspace), None, Stages::Both))
     }
 
     fn reference(&self, rows: &[usize]) -> Vec<f32> {

@@ -1,7 +1,7 @@
 //! The matrix product, and the GEMM that is built on it.
 
 use crate::op::quantize::reference::dequantize_row;
-use crate::{Error, Matrix, Place, Result, Shuffle, WeightLayout};
+use crate::{Error, Matrix, Place, Result, Scale, Shuffle, WeightLayout};
 
 /// A function with the contract of [`Harness::product`](crate::Harness::product).
 pub type Product<'a> = &'a dyn Fn(&Matrix<'_>, &[f32]) -> Result<Vec<f32>>;
@@ -9,18 +9,21 @@ pub type Product<'a> = &'a dyn Fn(&Matrix<'_>, &[f32]) -> Result<Vec<f32>>;
 /// `[vector][row]` dot products of a host matrix's dequantised rows with `vectors`, `[vector][column]`.
 pub fn product(matrix: &Matrix<'_>, vectors: &[f32]) -> Result<Vec<f32>> {
     let count = matrix.check(Place::Host, vectors)?;
-    let Matrix { rows, columns, format, .. } = *matrix;
+    let Matrix { rows, columns, scheme, .. } = *matrix;
     let (codes, scales) = (matrix.codes.host::<u8>("codes")?, matrix.scales.host::<u8>("scales")?);
-    let row_bytes = format.row_bytes(columns);
+    let zeros = matrix.zeros.map(|zeros| zeros.host::<u8>("zeros")).transpose()?.unwrap_or_default();
+    let global_scale = matrix.global_scale.map(|scale| scale.host::<u8>("global_scale")).transpose()?;
+    let (row_bytes, factor) =
+        (scheme.row_bytes(columns), global_scale.map_or(1.0, |bytes| Scale::F32.decode(bytes, 0)));
     let unshuffled = match matrix.layout {
         WeightLayout::Plain => None,
         WeightLayout::Preshuffled => Some(Shuffle::weights(Shuffle::TILE_ROWS, row_bytes).inverse().apply(codes)),
     };
     let (mut out, mut weights) = (vec![0.0; count * rows], vec![0.0; columns]);
     for (row, codes) in unshuffled.as_deref().unwrap_or(codes).chunks(row_bytes).enumerate() {
-        dequantize_row(format.scheme(), codes, scales, row, &mut weights);
+        dequantize_row(scheme, codes, scales, zeros, row, &mut weights);
         for (index, vector) in vectors.chunks(columns).enumerate() {
-            out[index * rows + row] = dot(&weights, vector);
+            out[index * rows + row] = dot(&weights, vector) * factor;
         }
     }
     Ok(out)

@@ -6,8 +6,8 @@ mod weights;
 
 pub use self::problem::{Activation, MAX_TOPK, MoeProblem};
 pub use self::weights::{ExpertLayout, ExpertShape, ExpertWeights, Holds, MAX_EXPERTS, TensorShape};
-use super::operator::{check_axis, presence};
-use crate::{ActivationFormat, Dtype, Error, Mem, MemMut, Place, QuantScheme, Result};
+use super::operator::{MAX_AXIS, check_axis, presence};
+use crate::{ActivationFormat, BLOCK, Dtype, Error, Mem, MemMut, Place, QuantScheme, Result};
 
 /// The most experts over all ranks.
 const MAX_GLOBAL_EXPERTS: usize = 4096;
@@ -37,12 +37,22 @@ pub struct MoeSpec {
     /// Whether activations are rounded as vLLM rounds them: with scales that are powers of two, and with gate, up and
     /// the gate's SiLU each in bf16.
     pub ue8m0: bool,
+    /// Situv2's bounds on the gate and on up. Other activations ignore them.
+    pub betas: [f32; 2],
+    /// Set if the tokens arrive as e4m3 codes with an f32 scale per 1x128. FP8 activations take them as they are, and
+    /// others take their values, rounded to the problem's type. The scale of block `b` of row `r` is element
+    /// `r * strides[0] + b * strides[1]`. In a masked call `r` counts within expert `e`, which adds `e * strides[2]`.
+    pub x_scale_strides: Option<[usize; 3]>,
+    /// Set for a masked call, whose `x` and `out` are `[expert][capacity][model_dim]`. Its `topk_ids` is `[expert]`: the
+    /// rows that each has, clamped to the capacity. Rows past those are neither read nor written, and `topk_weight` is
+    /// empty. The problem has a `topk` of 1, and its `token` is the rows expected in all, which only chooses the kernel.
+    pub capacity: Option<usize>,
 }
 
 /// A MoE's operands, all contiguous and row-major.
 #[derive(Debug)]
 pub struct MoeArgs<'a> {
-    /// `[token][model_dim]`, in the problem's type.
+    /// `[token][model_dim]`, in the problem's type unless it comes with scales.
     pub x: Mem<'a>,
     /// What [`Backend::pack_experts`](crate::Backend::pack_experts) wrote.
     pub weights: Mem<'a>,
@@ -59,9 +69,31 @@ pub struct MoeArgs<'a> {
 }
 
 impl MoeSpec {
+    /// Kimi K3's [`MoeSpec::betas`].
+    pub const BETAS: [f32; 2] = [4.0, 25.0];
+
     /// The call with no option, which is the one that the tuner times.
     pub const fn timed(problem: MoeProblem, layout: ExpertLayout) -> Self {
-        Self { problem, layout, filter: ExpertFilter::None, swiglu_limit: None, ue8m0: false }
+        let (filter, betas) = (ExpertFilter::None, Self::BETAS);
+        Self { problem, layout, filter, swiglu_limit: None, ue8m0: false, betas, x_scale_strides: None, capacity: None }
+    }
+
+    /// The rows of `x` and of `out`.
+    pub const fn rows(&self) -> usize {
+        match self.capacity {
+            Some(capacity) => self.problem.expert * capacity,
+            None => self.problem.token,
+        }
+    }
+
+    /// Bytes from the first scale of the tokens to the end of the last.
+    pub const fn x_scale_bytes(&self) -> usize {
+        let (Some([row, block, expert]), 1..) = (self.x_scale_strides, self.rows()) else { return 0 };
+        let last_row = match self.capacity {
+            Some(capacity) => (self.problem.expert - 1) * expert + (capacity - 1) * row,
+            None => (self.problem.token - 1) * row,
+        };
+        (last_row + (self.problem.model_dim.div_ceil(BLOCK) - 1) * block + 1) * 4
     }
 
     /// Whether a call of `problem` may ask for [`MoeSpec::ue8m0`].
@@ -85,7 +117,12 @@ impl MoeSpec {
     /// Refuses what no kernel runs.
     pub fn validate(&self) -> Result<()> {
         self.problem.validate()?;
-        if self.layout.shape != self.problem.expert_shape() {
+        let (stored, dtype) = (self.layout.shape.variant.half, self.problem.dtype);
+        if self.layout.shape.format.has_half() && stored != dtype {
+            let problem = format!("is {}, but the experts were packed from {}", dtype.name(), stored.name());
+            return Err(Error::operand("hidden_states", problem));
+        }
+        if !self.problem.runs_on(&self.layout.shape) {
             let (packed, needed) = (self.layout.shape, self.problem.expert_shape());
             return Err(Error::operand("packed", format!("holds {packed:?}, but the call needs {needed:?}")));
         }
@@ -94,6 +131,22 @@ impl MoeSpec {
         }
         if self.ue8m0 && !Self::allows_ue8m0(&self.problem) {
             return Err(Error::operand("ue8m0", "is set, but needs FP8 experts, bf16 tokens and silu"));
+        }
+        for (name, beta) in ["beta", "linear_beta"].into_iter().zip(self.betas) {
+            if !(beta.is_normal() && beta > 0.0) {
+                return Err(Error::operand(name, format!("is {beta}, but must be positive and finite")));
+            }
+        }
+        if let Some(strides) = self.x_scale_strides.filter(|strides| strides.iter().any(|&stride| stride >= 1 << 31)) {
+            return Err(Error::operand("x_scale", format!("has strides {strides:?}, which must be under 2^31")));
+        }
+        if let Some(capacity) = self.capacity {
+            check_axis("the capacity", capacity, 0, MAX_AXIS / self.problem.expert)?;
+            if self.problem.topk != 1 || self.problem.doweight_stage1 || self.filter != ExpertFilter::None {
+                return Err(Error::Unsupported(
+                    "a masked call has a topk of 1, no routing weights and no filter".into(),
+                ));
+            }
         }
         match self.filter {
             ExpertFilter::None => Ok(()),
@@ -104,12 +157,30 @@ impl MoeSpec {
     }
 
     /// Checks each operand's place and size.
-    pub fn check(&self, args: &MoeArgs<'_>, place: Place, workspace_bytes: usize) -> Result<()> {
-        let MoeProblem { token, model_dim, topk, dtype, .. } = self.problem;
-        args.x.expect("x", place, token * model_dim * dtype.bytes())?;
+    pub fn check(
+        &self,
+        args: &MoeArgs<'_>,
+        x_scale: Option<Mem<'_>>,
+        place: Place,
+        workspace_bytes: usize,
+    ) -> Result<()> {
+        let (MoeProblem { model_dim, expert, topk, dtype, .. }, token) = (self.problem, self.rows());
+        match (self.x_scale_strides, x_scale) {
+            (Some(_), Some(scale)) => {
+                args.x.expect("x", place, token * model_dim)?;
+                scale.expect_at_least("x_scale", place, self.x_scale_bytes())?;
+            }
+            (None, None) => args.x.expect("x", place, token * model_dim * dtype.bytes())?,
+            (_, scale) => return Err(presence("x_scale", scale.is_some())),
+        }
         args.weights.expect("packed", place, self.layout.bytes)?;
-        args.topk_weight.expect("topk_weight", place, token * topk * 4)?;
-        args.topk_ids.expect("topk_ids", place, token * topk * 4)?;
+        if self.capacity.is_some() {
+            args.topk_weight.expect("topk_weight", place, 0)?;
+            args.topk_ids.expect("counts", place, expert * 4)?;
+        } else {
+            args.topk_weight.expect("topk_weight", place, token * topk * 4)?;
+            args.topk_ids.expect("topk_ids", place, token * topk * 4)?;
+        }
         match (self.filter, args.filter) {
             (ExpertFilter::None, None) => {}
             (ExpertFilter::Mask(len), Some(mask)) => mask.expect("expert_mask", place, len * 4)?,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::weights::ExpertShape;
 use crate::accuracy::Tolerance;
 use crate::op::operator::{MAX_AXIS, check_axis};
-use crate::{ActivationFormat, Dtype, Error, Operator, Result, Role, WeightFormat, WeightShape};
+use crate::{ActivationFormat, Dtype, Error, Operator, Result, Role, Variant, WeightFormat, WeightShape};
 
 /// The most experts that one token is routed to.
 pub const MAX_TOPK: usize = 32;
@@ -21,11 +21,15 @@ pub enum Activation {
     Gelu,
     /// gpt-oss's `g * sigmoid(1.702 g) * (u + 1)`, capped at 7 unless another limit is given.
     Swiglu,
+    /// Kimi K3's `b * tanh(g / b) * sigmoid(g) * c * tanh(u / c)`, where b and c are [`MoeSpec::betas`](crate::MoeSpec).
+    Situv2,
+    /// `gelu(g) * u`, in the tanh form.
+    GeluTanh,
 }
 
 impl Activation {
     /// Every gating function.
-    pub const ALL: [Self; 3] = [Self::Silu, Self::Gelu, Self::Swiglu];
+    pub const ALL: [Self; 5] = [Self::Silu, Self::Gelu, Self::Swiglu, Self::Situv2, Self::GeluTanh];
 
     /// The name in Python's `activation=`.
     pub const fn name(self) -> &'static str {
@@ -33,6 +37,8 @@ impl Activation {
             Self::Silu => "silu",
             Self::Gelu => "gelu",
             Self::Swiglu => "swiglu",
+            Self::Situv2 => "situv2",
+            Self::GeluTanh => "gelu_tanh",
         }
     }
 }
@@ -67,8 +73,8 @@ impl MoeProblem {
     pub fn validate(&self) -> Result<()> {
         check_axis("token", self.token, 0, MAX_AXIS)?;
         check_axis("topk", self.topk, 1, MAX_TOPK)?;
-        self.expert_shape().validate()?;
         self.dtype.require_16_bits("hidden_states")?;
+        self.expert_shape().validate()?;
         if !self.weights.activations().contains(&self.activations) {
             return Err(Error::Unsupported(format!(
                 "{:?} weights do not run with {:?} activations, only with {:?}",
@@ -80,9 +86,15 @@ impl MoeProblem {
         Ok(())
     }
 
-    /// The part of the problem that the weights fix.
+    /// The part of the problem that the weights fix, in the usual variant of their format.
     pub const fn expert_shape(&self) -> ExpertShape {
-        ExpertShape { expert: self.expert, model_dim: self.model_dim, inter_dim: self.inter_dim, format: self.weights }
+        let Self { expert, model_dim, inter_dim, weights: format, dtype, .. } = *self;
+        ExpertShape { expert, model_dim, inter_dim, format, variant: Variant::for_tokens(format, dtype) }
+    }
+
+    /// Whether the problem runs on experts of this shape, whatever their groups and zero points.
+    pub fn runs_on(&self, shape: &ExpertShape) -> bool {
+        ExpertShape { variant: Variant { half: shape.variant.half, ..Variant::USUAL }, ..*shape } == self.expert_shape()
     }
 
     /// Whether the sizes are those of a fused shared expert (257/9, 385/9), which is the last and takes every token.

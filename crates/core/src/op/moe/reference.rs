@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use crate::op::gemm::reference::Product;
 use crate::op::quantize::reference::round_trip;
 use crate::{
-    Activation, Dtype, Error, ExpertFilter, ExpertWeights, Matrix, Mem, MoeProblem, MoeSpec, Place, Result,
-    WeightLayout,
+    Activation, ActivationFormat, Dtype, Error, ExpertFilter, ExpertWeights, Mem, MoeProblem, MoeSpec, Place, Result,
 };
 
 /// A MoE layer. Its methods take any number of tokens, whatever the spec's count, and call the product once per
@@ -37,13 +36,16 @@ pub fn local_expert(filter: ExpertFilter, table: &[i32], experts: usize, id: i32
     (local < experts).then_some(local)
 }
 
-/// The gating function, under the cap of [`MoeSpec::limit`]. NaN passes through the cap.
-pub fn activate(activation: Activation, limit: f32, gate: f32, up: f32) -> f32 {
+/// The gating function, under the cap of [`MoeSpec::limit`], with [`MoeSpec::betas`]. NaN passes through the cap.
+pub fn activate(activation: Activation, limit: f32, [b, c]: [f32; 2], gate: f32, up: f32) -> f32 {
     let (gate, up) = (gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit));
     match activation {
         Activation::Silu => gate / (1.0 + (-gate).exp()) * up,
         Activation::Gelu => 0.5 * gate * libm::erfcf(-gate * std::f32::consts::FRAC_1_SQRT_2) * up,
         Activation::Swiglu => gate / (1.0 + (-1.702 * gate).exp()) * (up + 1.0),
+        Activation::Situv2 => b * (gate / b).tanh() / (1.0 + (-gate).exp()) * c * (up / c).tanh(),
+        // Half of 1 + tanh(z) is the sigmoid of 2z, which does not cancel where z is negative.
+        Activation::GeluTanh => gate / (1.0 + (-1.595_769 * (gate + 0.044_715 * gate.powi(3))).exp()) * up,
     }
 }
 
@@ -63,16 +65,20 @@ impl Moe<'_> {
 
     /// The activation's output before any rounding, `[token][topk][I]`; zero for slots that lead to no expert.
     pub fn stage1(&self, product: Product<'_>, x: &[f32], topk_weight: &[f32], topk_ids: &[i32]) -> Result<Vec<f32>> {
-        let MoeProblem { model_dim, inter_dim, topk, activation, doweight_stage1, .. } = self.spec.problem;
+        let MoeProblem { model_dim, inter_dim, topk, activation, activations, dtype, doweight_stage1, .. } =
+            self.spec.problem;
         let routes = self.routes(topk_weight, topk_ids)?;
         Mem::of(x).expect("x", Place::Host, topk_ids.len() / topk * model_dim * 4)?;
-        let x = self.requantize(x, model_dim);
+        let x = match self.spec.x_scale_strides {
+            Some(_) if activations == ActivationFormat::Fp8 => x.to_vec(),
+            Some(_) => self.requantize(&Vec::from_iter(x.iter().map(|&value| dtype.round(value))), model_dim),
+            None => self.requantize(x, model_dim),
+        };
         let mut out = vec![0.0; topk_ids.len() * inter_dim];
         for (expert, slots) in routes {
             let tokens = gather(&x, model_dim, slots.iter().map(|slot| slot / topk));
             let half = |half: usize| -> Result<Vec<f32>> {
-                let (index, weights) = (2 * expert + half, self.weights);
-                let mut z = product(&self.matrix(weights.w1, weights.w1_scale, index, inter_dim, model_dim), &tokens)?;
+                let (index, mut z) = (2 * expert + half, product(&self.unbiased().gate_or_up(expert, half), &tokens)?);
                 for (z, &slot) in z.chunks_mut(inter_dim).zip(&slots) {
                     let weight = if doweight_stage1 { topk_weight[slot] } else { 1.0 };
                     for (z, column) in z.iter_mut().zip(index * inter_dim..) {
@@ -88,7 +94,7 @@ impl Moe<'_> {
                     *out = if self.spec.ue8m0 {
                         silu_in_bf16(limit, gate, up)
                     } else {
-                        activate(activation, limit, gate, up)
+                        activate(activation, limit, self.spec.betas, gate, up)
                     };
                 }
             }
@@ -110,7 +116,7 @@ impl Moe<'_> {
         let intermediate = self.as_stored(intermediate);
         let mut out = vec![0.0; topk_ids.len() / topk * model_dim];
         for (expert, slots) in routes {
-            let down = self.matrix(self.weights.w2, self.weights.w2_scale, expert, model_dim, inter_dim);
+            let down = self.unbiased().down(expert);
             let y = product(&down, &gather(&intermediate, inter_dim, slots.iter().copied()))?;
             for (y, &slot) in y.chunks(model_dim).zip(&slots) {
                 let weight = if doweight_stage1 { 1.0 } else { topk_weight[slot] };
@@ -132,8 +138,7 @@ impl Moe<'_> {
     fn routes(&self, topk_weight: &[f32], topk_ids: &[i32]) -> Result<BTreeMap<usize, Vec<usize>>> {
         let MoeProblem { model_dim, inter_dim, expert, topk, .. } = self.spec.problem;
         self.spec.validate()?;
-        let unbiased = ExpertWeights { shape: self.spec.layout.shape, bias1: None, bias2: None, ..*self.weights };
-        unbiased.check(self.weights.w1.place())?;
+        self.unbiased().check(self.weights.w1.place())?;
         for (name, bias, width) in [("bias1", self.bias1, 2 * inter_dim), ("bias2", self.bias2, model_dim)] {
             bias.map_or(Ok(()), |bias| Mem::of(bias).expect(name, Place::Host, expert * width * 4))?;
         }
@@ -155,18 +160,8 @@ impl Moe<'_> {
         scheme.map_or_else(|| values.to_vec(), |scheme| round_trip(scheme, values, columns))
     }
 
-    /// Matrix `index` of a stack of equal ones.
-    fn matrix<'m>(&self, codes: Mem<'m>, scales: Mem<'m>, index: usize, rows: usize, columns: usize) -> Matrix<'m> {
-        let format = self.spec.problem.weights;
-        let part = |all: Mem<'m>, bytes: usize| all.slice(index * bytes..(index + 1) * bytes);
-        Matrix {
-            codes: part(codes, rows * format.row_bytes(columns)),
-            scales: part(scales, format.scale_bytes(rows, columns)),
-            format,
-            layout: WeightLayout::Plain,
-            rows,
-            columns,
-        }
+    fn unbiased(&self) -> ExpertWeights<'_> {
+        ExpertWeights { shape: self.spec.layout.shape, bias1: None, bias2: None, ..*self.weights }
     }
 }
 

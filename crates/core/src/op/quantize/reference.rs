@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use crate::{Element, Matrix, Mem, QuantScheme, WeightFormat, WeightLayout};
+use crate::{Element, Matrix, Mem, QuantScheme};
 
 /// A quantised matrix on the host, row-major.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -13,9 +13,9 @@ pub struct Quantized {
     pub rows: usize,
     /// Columns.
     pub columns: usize,
-    /// The codes. An MXFP4 row of odd width ends with a zero nibble.
+    /// The codes. A 4-bit row of odd width ends with a zero nibble.
     pub codes: Vec<u8>,
-    /// The bytes of the scales: f32 or E8M0.
+    /// The bytes of the scales.
     pub scales: Vec<u8>,
 }
 
@@ -38,7 +38,8 @@ pub fn quantize(scheme: QuantScheme, values: &[f32], columns: usize) -> Quantize
             for (row, column) in cells {
                 let (code, bit) =
                     (scheme.element.encode(values[row * columns + column] / scale), column * element.bits);
-                codes[row * row_bytes + bit / 8] |= code << (bit % 8);
+                let bytes = &mut codes[row * row_bytes + bit / 8..][..element.bits.div_ceil(8)];
+                bytes.iter_mut().zip((code << (bit % 8)).to_le_bytes()).for_each(|(byte, bits)| *byte |= bits);
             }
         }
     }
@@ -56,34 +57,39 @@ impl Quantized {
         let row_bytes = self.scheme.row_bytes(self.columns);
         let mut values = vec![0.0; self.rows * self.columns];
         for (row, values) in values.chunks_mut(self.columns.max(1)).enumerate() {
-            dequantize_row(self.scheme, &self.codes[row * row_bytes..][..row_bytes], &self.scales, row, values);
+            dequantize_row(self.scheme, &self.codes[row * row_bytes..][..row_bytes], &self.scales, &[], row, values);
         }
         values
     }
 
-    /// The same bytes as weights of `format`, whose scheme this must be.
-    pub fn matrix(&self, format: WeightFormat) -> Matrix<'_> {
-        Matrix {
-            codes: Mem::Host(&self.codes),
-            scales: Mem::Host(&self.scales),
-            format,
-            layout: WeightLayout::Plain,
-            rows: self.rows,
-            columns: self.columns,
-        }
+    /// The same bytes as weights.
+    pub fn matrix(&self) -> Matrix<'_> {
+        Matrix::plain(self.scheme, Mem::Host(&self.codes), Mem::Host(&self.scales), self.rows, self.columns)
     }
 }
 
-/// Dequantises row `row` from its own `codes` and the whole matrix's `scales`.
-pub(crate) fn dequantize_row(scheme: QuantScheme, codes: &[u8], scales: &[u8], row: usize, values: &mut [f32]) {
+/// Dequantises row `row` from its own `codes`, and the whole matrix's `scales` and zero points, if it has any.
+pub(crate) fn dequantize_row(
+    scheme: QuantScheme,
+    codes: &[u8],
+    scales: &[u8],
+    zeros: &[u8],
+    row: usize,
+    values: &mut [f32],
+) {
     static VALUES: LazyLock<[[f32; 256]; Element::ALL.len()]> =
-        LazyLock::new(|| Element::ALL.map(|element| std::array::from_fn(|code| element.decode(code as u8))));
+        LazyLock::new(|| Element::ALL.map(|element| std::array::from_fn(|code| element.decode(code as u16))));
     let ((height, width), bits) = (scheme.group, scheme.element.describe().bits);
+    if bits == 16 {
+        let codes = codes.as_chunks().0.iter().map(|&code| u16::from_le_bytes(code));
+        return values.iter_mut().zip(codes).for_each(|(value, code)| *value = scheme.element.decode(code));
+    }
     let (first_scale, value_of) = (row / height * values.len().div_ceil(width), &VALUES[scheme.element as usize]);
     for (group, values) in values.chunks_mut(width).enumerate() {
         let scale = scheme.scale.decode(scales, first_scale + group);
+        let zero = zeros.get(first_scale + group).map_or(0.0, |&zero| value_of[usize::from(zero)]);
         for (value, bit) in values.iter_mut().zip((group * width * bits..).step_by(bits)) {
-            *value = value_of[usize::from(codes[bit / 8] >> (bit % 8))] * scale;
+            *value = (value_of[usize::from(codes[bit / 8] >> (bit % 8))] - zero) * scale;
         }
     }
 }
