@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use tilehone_core::{
     ActivationFormat, Dtype, ExpertLayout, ExpertShape, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem,
-    Problem, Spec, Target, WeightFormat, WeightLayout, kernel_id,
+    Problem, Spec, Target, Variant, WeightFormat, WeightLayout, kernel_id,
 };
 use tilehone_tables::Tables;
 
@@ -169,7 +169,7 @@ fn the_released_layouts_of_packed_experts_are_still_taken() {
         (WeightFormat::Mxfp4, true, 59558400),
         (WeightFormat::Mxfp4, false, 61332480),
     ] {
-        let shape = ExpertShape { expert: 33, model_dim: 2880, inter_dim: 360, format };
+        let shape = ExpertShape { expert: 33, model_dim: 2880, inter_dim: 360, format, variant: Variant::USUAL };
         let layout = ExpertLayout { shape, bias1: true, bias2: true, folded, bytes };
         assert_eq!(pack::panels_of(&layout).map(Panels::is_folded), Ok(folded), "{layout:?}");
     }
