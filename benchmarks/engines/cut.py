@@ -13,6 +13,8 @@ SHARDED = ("num_attention_heads", "num_key_value_heads", "intermediate_size", "m
 def cut(source: Path, folder: Path, layers: int | None = None, tp: int = 1) -> Path:
     """Writes the config, and a tokeniser in which token 7 is the word `w7`."""
     config = json.loads(source.read_text())
+    # Of a model that also sees, the language model is kept.
+    config = config.get("text_config", config)
     config.pop("auto_map", None)
     config["num_hidden_layers"] = layers = layers or config["num_hidden_layers"]
     config |= {key: config[key][:layers] for key in PER_LAYER if key in config}

@@ -1,12 +1,11 @@
 """A vLLM engine in this process, on random weights that behave somewhat as trained ones do."""
 
-import math
 import os
 import random
-import zlib
 from typing import Any
 
 import torch
+from random_weights import fill
 from torch import Tensor
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
@@ -16,41 +15,16 @@ from vllm import LLM, SamplingParams
 
 @register_model_loader("lifelike")
 class Lifelike(DummyModelLoader):
-    """Weights that differ between layers and give the logits a spread, which vLLM's `dummy` ones do not.
-
-    Each tensor is seeded by its name, so engines on different kernels get the same weights.
-    """
+    """Weights that differ between layers and give the logits a spread, which vLLM's `dummy` ones do not."""
 
     @torch.no_grad()
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         config = model_config.hf_config
         for name, w in model.named_parameters():
-            torch.manual_seed(zlib.crc32(name.encode()))
             if config.model_type == "gpt_oss" and "experts" in name:
-                _fill(name, _unpadded(name, w.data.zero_(), config.hidden_size, config.intermediate_size))
+                fill(name, _unpadded(name, w.data.zero_(), config.hidden_size, config.intermediate_size))
             else:
-                _fill(name, w.data)
-
-
-def _fill(name: str, w: Tensor) -> None:
-    gain = 0.3 if "o_proj" in name else 2 if "lm_head" in name else 1
-    if w.dtype == torch.float8_e4m3fn:
-        for part in w.view(-1, w.shape[-1]).split(1 << 15):
-            part.copy_(torch.randn(part.shape, device=w.device).mul_(64))
-    elif w.dtype == torch.uint8 and "scale" in name:
-        w.fill_(127 - round(math.log2(3 * math.sqrt(32 * w.shape[-1]))))
-    elif w.dtype == torch.uint8:
-        w.copy_(torch.randint(256, w.shape, dtype=w.dtype, device=w.device))
-    elif name.endswith("scale_inv"):
-        # These are powers of two, because vLLM would requantise other weights for DeepGEMM.
-        exponent = round(math.log2(gain / 64 / math.sqrt(128 * w.shape[-1])))
-        w.copy_(torch.randint(exponent - 1, exponent + 1, w.shape, device=w.device).float().exp2())
-    elif "bias" in name or "sinks" in name:
-        w.copy_(torch.randn(w.shape, device=w.device) * (0.002 if "correction" in name else 0.02))
-    elif w.is_floating_point() and w.dim() < 2:
-        w.fill_(1)
-    elif w.is_floating_point():
-        w.normal_(0, 1 if "embed" in name else gain / math.sqrt(w.shape[-1]))
+                fill(name, w.data)
 
 
 def _unpadded(name: str, w: Tensor, hidden: int, inter: int) -> Tensor:
