@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use tilehone_core::{
     ActivationFormat, Candidate, Catalog, Dtype, Entry, Error, Kernel, Libtype, MoeProblem, Problem, Result, Role,
-    Target,
+    Target, WeightFormat,
 };
 
 use crate::config::{Config, Unit};
@@ -42,7 +42,8 @@ pub fn moe_configs(kernel: &Kernel) -> Result<[Config; 2]> {
 
 /// Whether the problem's operands are exact in bf16.
 pub fn exact_in_bf16(problem: &MoeProblem) -> bool {
-    problem.activations != ActivationFormat::Unquantized || problem.dtype == Dtype::Bf16
+    let tokens_fit = problem.activations != ActivationFormat::Unquantized || problem.dtype == Dtype::Bf16;
+    tokens_fit && problem.weights != WeightFormat::Int4
 }
 
 fn agree(first: &Config, second: &Config) -> bool {

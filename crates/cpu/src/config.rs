@@ -11,7 +11,7 @@ use crate::engine::{Engine, engines};
 pub enum Unit {
     Portable,
     Avx2,
-    /// AVX-512's bf16 dot product. Where it is missing, or would round f16 tokens, the same tiles run on `Avx2`.
+    /// AVX-512's bf16 dot product. Where it is missing, or would round an operand, the same tiles run on `Avx2`.
     Avx512Bf16,
 }
 
@@ -21,6 +21,11 @@ impl Unit {
             Self::Portable => Libtype::Portable,
             Self::Avx2 | Self::Avx512Bf16 => Libtype::Avx2,
         }
+    }
+
+    /// The unit that runs these tiles, given whether the operands are exact in bf16.
+    pub const fn for_operands(self, exact_in_bf16: bool) -> Self {
+        if matches!(self, Self::Avx512Bf16) && !exact_in_bf16 { Self::Avx2 } else { self }
     }
 
     pub fn engine(self) -> Result<&'static dyn Engine> {

@@ -29,7 +29,8 @@ const fn rates(unit: Unit) -> Rates {
 }
 
 pub fn gemm_us(problem: &GemmProblem, config: &Config, threads: usize) -> f64 {
-    stage_us(config, Stage { groups: 1.0, tokens: problem.m, matrices: 1, n: problem.n, k: problem.k }, threads)
+    let GemmProblem { m, n, k, batch, .. } = *problem;
+    stage_us(config, Stage { groups: batch as f64, tokens: m, matrices: 1, n, k }, threads)
 }
 
 pub fn moe_us(problem: &MoeProblem, [first, second]: [&Config; 2], threads: usize) -> f64 {

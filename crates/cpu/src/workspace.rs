@@ -48,8 +48,12 @@ fn split<const N: usize>(mut lines: &mut [Line], words: [usize; N]) -> [&mut [f3
 }
 
 /// Cuts rows into pieces of `width`, and yields each column of pieces: what one tile may write.
-pub fn columns<T: Send>(rows: &mut [T], row_len: usize, width: usize) -> impl Iterator<Item = Vec<&mut [T]>> + Send {
-    let mut rows: Vec<_> = rows.chunks_exact_mut(row_len).map(|row| row.chunks_mut(width)).collect();
+pub fn columns<'a, T: Send + 'a, R: IntoIterator<Item = &'a mut [T]>>(
+    rows: R,
+    row_len: usize,
+    width: usize,
+) -> impl Iterator<Item = Vec<&'a mut [T]>> + Send + use<'a, T, R> {
+    let mut rows: Vec<_> = rows.into_iter().map(|row| row.chunks_mut(width)).collect();
     (0..row_len.div_ceil(width)).map(move |_| rows.iter_mut().filter_map(Iterator::next).collect())
 }
 

@@ -26,16 +26,22 @@ fn kernels(cpu: &dyn Backend, problem: Problem) -> Vec<Kernel> {
 }
 
 fn gemms(m: usize, n: usize, k: usize) -> impl Strategy<Value = GemmProblem> {
-    (0..m, 1..n, 1..k, any::<bool>()).prop_map(|(m, n, k, shuffled)| match shuffled {
-        true => GemmProblem::fp8(m, n.next_multiple_of(16), k.next_multiple_of(128), WeightLayout::Preshuffled),
-        false => GemmProblem::fp8(m, n, k, WeightLayout::Plain),
+    (0..m, 1..n, 1..k, 1..4usize, 0..6).prop_map(|(m, n, k, batch, kind)| {
+        let plain = GemmProblem::fp8(m, n, k, WeightLayout::Plain);
+        match kind {
+            0 => GemmProblem::fp8(m, n.next_multiple_of(16), k.next_multiple_of(128), WeightLayout::Preshuffled),
+            1 => GemmProblem { n: n.next_multiple_of(128), k: k.next_multiple_of(128), batch, ..plain },
+            2 => GemmProblem { weights: WeightFormat::Fp8Channel, ..plain },
+            3 | 4 => GemmProblem { weights: WeightFormat::Unquantized, batch, ..plain },
+            _ => plain,
+        }
     })
 }
 
 fn moes(token: usize, eighths: usize, expert: usize, topk: usize) -> impl Strategy<Value = MoeProblem> {
     let formats = WeightFormat::ALL;
     let schemes: Vec<_> = formats.into_iter().flat_map(|w| w.activations().iter().map(move |&a| (w, a))).collect();
-    let activations = select(vec![Activation::Silu, Activation::Gelu, Activation::Swiglu]);
+    let activations = select(Activation::ALL.to_vec());
     let options = (select(schemes), activations, select(vec![Dtype::Bf16, Dtype::F16]), any::<bool>());
     (0..token, 1..=eighths, 1..=eighths, 1..=expert, 1..=topk, options).prop_map(
         |(token, model, inter, expert, topk, ((weights, activations), activation, dtype, doweight_stage1))| {
@@ -67,6 +73,20 @@ fn every_name_is_unique_and_parses_back() {
 }
 
 #[test]
+fn released_layouts_keep_their_sizes() {
+    // Each row is padded to whole blocks, and each tensor to whole cache lines.
+    let sizes = [(WeightFormat::Fp8, 237_760), (WeightFormat::Mxfp4, 126_272), (WeightFormat::Mxfp8, 245_056)];
+    for (format, bytes) in sizes {
+        let shape = ExpertShape { expert: 1, model_dim: 328, inter_dim: 200, format, variant: Variant::USUAL };
+        let (gate, down) = (shape.gate_bytes(), shape.down_bytes());
+        let tensors = [2 * gate.0, down.0, 2 * gate.1, down.1].map(|len| vec![0; len]);
+        let weights = ExpertWeights::plain(shape, tensors.each_ref().map(|bytes| Mem::Host(bytes)));
+        let layout = tilehone_cpu::open().unwrap().expert_layout(Stream::DEFAULT, &weights).unwrap();
+        assert_eq!(layout.bytes, bytes, "{format:?}");
+    }
+}
+
+#[test]
 fn other_devices_get_no_cpu_kernels() {
     let problem = Problem::Gemm(GemmProblem::fp8(1, 128, 128, WeightLayout::Plain));
     for gfx in ["sm90_h100", "gfx950", ""] {
@@ -75,7 +95,7 @@ fn other_devices_get_no_cpu_kernels() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 160, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn candidates_fit_are_sorted_and_cover_each_libtype(
@@ -108,48 +128,64 @@ proptest! {
 
     #[test]
     fn any_gemm_kernel_matches_the_reference(problem in gemms(150, 600, 700), few in 0..4usize, pick: Index, seed: u64) {
-        let problem @ GemmProblem { m, n, k, .. } = GemmProblem { m: problem.m >> (2 * few), ..problem };
+        let problem @ GemmProblem { m, n, k, batch, weights, .. } = GemmProblem { m: problem.m >> (2 * few), ..problem };
         let cpu = tilehone_cpu::open()?;
-        let x = quantize(QuantScheme::FP8_ROWS, &values(m * k, 1.0, seed), k);
-        let w = quantize(WeightFormat::Fp8.scheme(), &values(n * k, 0.05, !seed), k);
-        let mut packed = vec![0xFF; n * problem.padded_k()];
-        cpu.pack_linear(Stream::DEFAULT, n, k, Mem::Host(&w.codes), MemMut::Host(&mut packed))?;
+        let scheme = weights.scheme_of(Variant::for_tokens(weights, Dtype::F16));
+        let x_scheme = problem.token_scheme(false).unwrap_or(scheme);
+        let x = quantize(x_scheme, &values(m * batch * k, 1.0, seed), k);
+        let w = quantize(scheme, &values(batch * n * k, 0.05, !seed), k);
+        let (mut packed, mut input) = (w.codes.clone(), GemmInput::Values(Dtype::F16));
+        if weights != WeightFormat::Unquantized {
+            (packed, input) = (vec![0xFF; batch * n * problem.padded_k()], GemmInput::row_major(&problem));
+            cpu.pack_linear(Stream::DEFAULT, batch * n, k, Mem::Host(&w.codes), MemMut::Host(&mut packed))?;
+        }
         if problem.layout == WeightLayout::Preshuffled {
             packed = Shuffle::weights(16, k).apply(&packed);
         }
-        let spec = GemmSpec { input: GemmInput::row_major(&problem), out: Dtype::F16, ..GemmSpec::tuned(problem) };
+        let spec = GemmSpec { input, out: Dtype::F16, ..GemmSpec::tuned(problem) };
         let kernel = pick.get(&kernels(&*cpu, Problem::Gemm(problem))).clone();
         let plan = cpu.plan(&Spec::Gemm(spec), &kernel)?;
-        let mut out = vec![0xFF; m * n * 2];
+        let mut out = vec![0xFF; m * batch * n * 2];
         plan.run(Stream::DEFAULT, Args::Gemm(GemmArgs {
             x: Mem::Host(&x.codes),
-            x_scale: Some(Mem::Host(&x.scales)),
+            x_scale: (weights != WeightFormat::Unquantized).then_some(Mem::Host(&x.scales)),
             w: Mem::Host(&packed),
             w_scale: Mem::Host(&w.scales),
             bias: None,
             out: MemMut::Host(&mut out),
             workspace: MemMut::Host(&mut vec![0xFF; plan.workspace_bytes()]),
         }))?;
-        let want = reference::gemm(&reference::product, &w.matrix(problem.format()), &x.dequantize(), k, None)?;
+        // Every part of a token meets every matrix here, and only its own is kept.
+        let all = reference::gemm(&reference::product, &w.matrix(), &x.dequantize(), k, None)?;
+        let want: Vec<_> = all.chunks(batch * n).enumerate().flat_map(|(part, row)| &row[part % batch * n..][..n]).copied().collect();
         let errors = Errors::measure(&Dtype::F16.decode(&out), &want, n);
         prop_assert!(Tolerance::GEMM.admits(&errors), "{kernel}: {errors}");
     }
 
     #[test]
-    fn any_moe_kernel_matches_the_reference(problem in moes(40, 40, 5, 4), pick: Index, seed: u64) {
+    fn any_moe_kernel_matches_the_reference(problem in moes(40, 40, 5, 4), pick: Index, variant: Index, seed: u64) {
         let MoeProblem { token, model_dim, inter_dim, expert, topk, dtype, .. } = problem;
         let cpu = tilehone_cpu::open()?;
+        let variants: Vec<_> = Variant::all(problem.weights).filter(|variant| variant.half == problem.expert_shape().variant.half).collect();
+        let shape = ExpertShape { variant: *variant.get(&variants), ..problem.expert_shape() };
         let stack = |count: usize, rows: usize, columns: usize| {
             let values = values(count * rows * columns, (columns as f32).powf(-0.5), seed ^ count as u64);
-            let parts = values.chunks(rows * columns).map(|part| quantize(problem.weights.scheme(), part, columns));
+            let parts = values.chunks(rows * columns).map(|part| quantize(shape.scheme(), part, columns));
             let (codes, scales): (Vec<_>, Vec<_>) = parts.map(|part| (part.codes, part.scales)).unzip();
             (codes.concat(), scales.concat())
         };
         let (w1, w2) = (stack(2 * expert, inter_dim, model_dim), stack(expert, model_dim, inter_dim));
         let (bias1, bias2) = (values(expert * 2 * inter_dim, 0.3, 1), values(expert * model_dim, 0.1, 2));
         let [w1, w1_scale, w2, w2_scale] = [&w1.0, &w1.1, &w2.0, &w2.1].map(|bytes| Mem::Host(bytes));
-        let shape = problem.expert_shape();
-        let weights = ExpertWeights { shape, w1, w2, w1_scale, w2_scale, bias1: Some(Mem::of(&bias1)), bias2: Some(Mem::of(&bias2)) };
+        let zeros = [w1_scale, w2_scale].map(|scales| Vec::from_iter(values(scales.len() / 2, 2.0, 4).iter().map(|draw| (draw + 8.0) as u8)));
+        let [w1_zero, w2_zero] = zeros.each_ref().map(|zeros| shape.variant.zero_points.then_some(Mem::Host(zeros)));
+        let global_scales = [values(2 * expert, 1.0, 5), values(expert, 1.0, 6)];
+        let [w1_global_scale, w2_global_scale] = global_scales.each_ref().map(|scales| shape.format.has_global_scale().then_some(Mem::of(scales)));
+        let weights = ExpertWeights {
+            shape, w1, w2, w1_scale, w2_scale, w1_zero, w2_zero, w1_global_scale, w2_global_scale,
+            bias1: Some(Mem::of(&bias1)),
+            bias2: Some(Mem::of(&bias2)),
+        };
         let layout = cpu.expert_layout(Stream::DEFAULT, &weights)?;
         let mut packed = vec![0xFF; layout.bytes];
         cpu.pack_experts(Stream::DEFAULT, &weights, &layout, MemMut::Host(&mut packed))?;
@@ -171,7 +207,7 @@ proptest! {
             filter: None,
             out: MemMut::Host(&mut out),
             workspace: MemMut::Host(&mut vec![0xFF; plan.workspace_bytes()]),
-        }, Stages::Both))?;
+        }, None, Stages::Both))?;
         let layer = reference::Moe { spec: &spec, weights: &weights, bias1: Some(&bias1), bias2: Some(&bias2), filter: &[] };
         let want = layer.run(&reference::product, &dtype.decode(&x), &topk_weight, &ids)?;
         let errors = Errors::measure(&dtype.decode(&out), &want, model_dim);

@@ -6,18 +6,40 @@ use tilehone_core::Activation;
 
 /// Replaces `gate` by the gating function of it and `up`, capped at `limit`.
 #[inline(always)]
-pub fn apply(activation: Activation, limit: f32, gate: &mut [f32], up: &[f32]) {
-    let (slope, offset) = if activation == Activation::Swiglu { (1.702, 1.0) } else { (1.0, 0.0) };
-    if activation == Activation::Gelu {
-        for (gate, &up) in gate.iter_mut().zip(up) {
-            let capped = clamp(*gate, f32::NEG_INFINITY, limit);
-            *gate = 0.5 * capped * libm::erfcf(-capped * FRAC_1_SQRT_2) * clamp(up, -limit, limit);
+pub fn apply(activation: Activation, limit: f32, [b, c]: [f32; 2], gate: &mut [f32], up: &[f32]) {
+    match activation {
+        Activation::Silu | Activation::Swiglu => {
+            let (slope, offset) = if activation == Activation::Swiglu { (1.702, 1.0) } else { (1.0, 0.0) };
+            capped(
+                limit,
+                gate,
+                up,
+                #[inline(always)]
+                |g, u| g / (1.0 + exp(-slope * g)) * (u + offset),
+            );
         }
-        return;
+        Activation::Gelu => capped(limit, gate, up, |g, u| 0.5 * g * libm::erfcf(-g * FRAC_1_SQRT_2) * u),
+        Activation::GeluTanh => {
+            /// Twice the root of 2 / pi, since half of 1 + tanh(z) is the sigmoid of 2z.
+            const SLOPE: f32 = 1.595_769;
+            capped(
+                limit,
+                gate,
+                up,
+                #[inline(always)]
+                |g, u| g / (1.0 + exp(-SLOPE * (g + 0.044_715 * (g * g * g)))) * u,
+            );
+        }
+        Activation::Situv2 => {
+            capped(limit, gate, up, |g, u| b * libm::tanhf(g / b) / (1.0 + exp(-g)) * c * libm::tanhf(u / c));
+        }
     }
+}
+
+#[inline(always)]
+fn capped(limit: f32, gate: &mut [f32], up: &[f32], function: impl Fn(f32, f32) -> f32) {
     for (gate, &up) in gate.iter_mut().zip(up) {
-        let capped = clamp(*gate, f32::NEG_INFINITY, limit);
-        *gate = capped / (1.0 + exp(-slope * capped)) * (clamp(up, -limit, limit) + offset);
+        *gate = function(clamp(*gate, f32::NEG_INFINITY, limit), clamp(up, -limit, limit));
     }
 }
 
@@ -54,15 +76,15 @@ mod tests {
 
     #[test]
     fn every_activation_is_within_a_millionth_of_the_reference() {
-        for activation in [Activation::Silu, Activation::Gelu, Activation::Swiglu] {
+        for activation in Activation::ALL {
             for limit in [7.0, f32::INFINITY] {
                 for gate in (-20_000..20_000).map(|step| step as f32 / 100.0).chain([-1e30, 1e30]) {
                     let (mut got, want) = ([gate], activate(activation, limit, [4.0, 25.0], gate, -9.0));
-                    apply(activation, limit, &mut got, &[-9.0]);
+                    apply(activation, limit, [4.0, 25.0], &mut got, &[-9.0]);
                     assert!((got[0] - want).abs() <= 1e-6 * want.abs() + 1e-34, "{activation:?} of {gate}: {got:?}");
                 }
                 let mut got = [f32::NAN, 1.0];
-                apply(activation, limit, &mut got, &[1.0, f32::NAN]);
+                apply(activation, limit, [4.0, 25.0], &mut got, &[1.0, f32::NAN]);
                 assert!(got.iter().all(|value| value.is_nan()));
             }
         }

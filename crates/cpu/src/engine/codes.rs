@@ -1,24 +1,55 @@
 //! The bit-exact quantiser, without branches so that it vectorises.
 
-use tilehone_core::{BLOCK, E2m1, E4m3, E8m0, Element, MX_GROUP, QuantScheme, Scale, reference};
+use tilehone_core::{BLOCK, E2m1, E4m3, E8m0, Element, INT4_ZERO, MX_GROUP, QuantScheme, Scale};
 
 use super::padded;
 
 const MAGNITUDE: u32 = 0x7FFF_FFFF;
 
-/// Quantises rows of `columns` values that make one row of scale groups: one row, or up to 128 for FP8 weights.
+/// Quantises rows of `columns` values that make one row of scale groups: one row, or several where a group is a tile.
 #[inline(always)]
 pub fn quantize(scheme: QuantScheme, values: &[f32], columns: usize, codes: &mut [u8], scales: &mut [u8]) {
     match (scheme.element, scheme.scale, scheme.group) {
         (Element::E4m3, Scale::F32, (_, BLOCK)) => fp8(scheme, values, columns, codes, scales.as_chunks_mut().0),
         (Element::E4m3, Scale::E8m0, (1, MX_GROUP)) => mx::<false>(values, codes, scales),
         (Element::E2m1, Scale::E8m0, (1, MX_GROUP)) => mx::<true>(values, codes, scales),
-        // Any other scheme is right by way of the reference, only slower.
-        _ => {
-            let quantized = reference::quantize(scheme, values, columns);
-            codes[..quantized.codes.len()].copy_from_slice(&quantized.codes);
-            scales[..quantized.scales.len()].copy_from_slice(&quantized.scales);
+        _ => in_any_groups(scheme, values, columns, codes, scales),
+    }
+}
+
+/// The schemes that no inner loop uses, compiled once for all instruction sets.
+#[inline(never)]
+fn in_any_groups(scheme: QuantScheme, values: &[f32], columns: usize, codes: &mut [u8], scales: &mut [u8]) {
+    let (width, scale_bytes) = (scheme.group.1, scheme.scale.describe().bytes);
+    for (index, left) in (0..columns).step_by(width).enumerate() {
+        let part = left..columns.min(left + width);
+        let bits = values.chunks_exact(columns).map(|row| largest_bits(&row[part.clone()])).max().unwrap_or(0);
+        let stored = scheme.scale.encode(scheme.scale_for(f32::from_bits(bits) / scheme.element.describe().largest));
+        scales[index * scale_bytes..][..scale_bytes].copy_from_slice(&stored);
+        let scale = scheme.scale.decode(&stored, 0);
+        for (row, codes) in values.chunks_exact(columns).zip(codes.chunks_exact_mut(scheme.row_bytes(columns))) {
+            let (values, codes) = (&row[part.clone()], &mut codes[scheme.row_bytes(left)..]);
+            match scheme.element {
+                Element::E4m3 => codes.iter_mut().zip(values).for_each(|(code, value)| *code = e4m3(value / scale)),
+                Element::E2m1 => nibbles(values, codes, |value| e2m1(value / scale)),
+                Element::Int4 => nibbles(values, codes, |value| int4(value / scale)),
+                Element::Bf16 | Element::F16 => {
+                    for (code, value) in codes.as_chunks_mut().0.iter_mut().zip(values) {
+                        *code = scheme.element.encode(value / scale).to_le_bytes();
+                    }
+                }
+            }
         }
+    }
+}
+
+/// Writes two codes to a byte. An odd count ends with a zero nibble.
+fn nibbles(values: &[f32], codes: &mut [u8], encode: impl Fn(f32) -> u8) {
+    for (values, codes) in values.chunks(BLOCK).zip(codes.chunks_mut(BLOCK / 2)) {
+        let mut block = [0; BLOCK];
+        block.iter_mut().zip(values).for_each(|(code, &value)| *code = encode(value));
+        let pairs = &block.as_chunks().0[..values.len().div_ceil(2)];
+        codes.iter_mut().zip(pairs).for_each(|(code, [low, high])| *code = low | high << 4);
     }
 }
 
@@ -89,6 +120,13 @@ fn e4m3(value: f32) -> u8 {
 #[inline(always)]
 fn e2m1(value: f32) -> u8 {
     (value.to_bits() >> 31 << 3 | round(value, E2m1::MAX, 127, 1)) as u8
+}
+
+/// Adding a float whose last place is 1 makes the hardware round, and leaves the code in the low bits.
+#[inline(always)]
+fn int4(value: f32) -> u8 {
+    const ROUND: f32 = 12_582_912.0 + INT4_ZERO as f32;
+    if value.is_nan() { INT4_ZERO } else { (value.clamp(-8.0, 7.0) + ROUND).to_bits() as u8 }
 }
 
 /// The unsigned code in a format whose least normal number has the f32 exponent field `least_field`. Adding a power

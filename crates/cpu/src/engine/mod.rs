@@ -15,9 +15,9 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use tilehone_core::{Activation, BLOCK, QuantScheme};
+use tilehone_core::{BLOCK, MX_GROUP, MoeSpec, QuantScheme, WeightLayout};
 
-use crate::formats::{Block, Kind, SCALE_BYTES};
+use crate::formats::{Block, Kind};
 use crate::isa::{Isa, MAX_LANES, Portable};
 use crate::weights::Weights;
 use crate::workspace::Scratch;
@@ -39,6 +39,21 @@ impl Tile<'_> {
     pub fn width(&self) -> usize {
         self.rows.len().next_multiple_of(MAX_LANES)
     }
+
+    /// Multiplies, and hands each token's finished sums to `sink`.
+    pub fn run(&self, engine: &dyn Engine, sink: Sink<'_>) {
+        let (first, width) = (self.rows.start, self.width());
+        let mut finish = |token, sums: &mut [f32]| {
+            self.matrices.iter().zip(sums.chunks_mut(width)).for_each(|(weights, sums)| weights.finish(first, sums));
+            sink(token, sums);
+        };
+        if !self.matrices[0].is_ragged() {
+            return engine.multiply(self, &mut finish);
+        }
+        let tails: Vec<_> = self.matrices.iter().map(|weights| weights.copy_tails(self.rows.clone())).collect();
+        let matrices = self.matrices.iter().zip(&tails).map(|(weights, tails)| weights.with_tails(first, tails));
+        engine.multiply(&Tile { matrices: &Vec::from_iter(matrices), rows: self.rows.clone(), ..*self }, &mut finish);
+    }
 }
 
 /// Takes a token's index in the tile, and its sums, `[matrix][width]`.
@@ -52,14 +67,14 @@ pub trait Engine: Send + Sync {
     /// Makes an operand row from e4m3 codes and each block's scale.
     fn load_codes(&self, codes: &[u8], scale: &dyn Fn(usize) -> f32, row: &mut [f32]);
 
-    /// Makes an operand row from 16-bit values, quantised by `scheme` if there is one.
+    /// Makes an operand row from 16-bit values, quantised by `scheme` if there is one: FP8 by 1x128, or MX.
     fn load_values(&self, values: &[f32], scheme: Option<QuantScheme>, row: &mut [f32]);
 
-    /// Multiplies, and hands each token's sums to `sink`.
+    /// The inner part of [`Tile::run`].
     fn multiply(&self, tile: &Tile<'_>, sink: Sink<'_>);
 
     /// Replaces `gate` by the gating function of it and `up`.
-    fn activate(&self, activation: Activation, limit: f32, gate: &mut [f32], up: &[f32]);
+    fn activate(&self, spec: &MoeSpec, gate: &mut [f32], up: &[f32]);
 
     /// Quantises rows of `columns` values that make one row of scale groups.
     fn quantize(&self, scheme: QuantScheme, values: &[f32], columns: usize, codes: &mut [u8], scales: &mut [u8]);
@@ -106,8 +121,7 @@ impl<I: Isa> Engine for I {
             #[inline(always)]
             || {
                 for (index, (codes, out)) in codes.chunks(BLOCK).zip(blocks).enumerate() {
-                    let block = Block { kind: Kind::Fp8, codes: &padded(codes), scales: &[0; SCALE_BYTES] };
-                    decode_block(*self, &block, out);
+                    decode_block(*self, &Block::new(Kind::Fp8, &padded(codes), &[]), out);
                     out[I::VECTORS] = self.splat(scale(index) * I::unit(Kind::Fp8));
                 }
             },
@@ -115,7 +129,7 @@ impl<I: Isa> Engine for I {
     }
 
     fn load_values(&self, values: &[f32], scheme: Option<QuantScheme>, row: &mut [f32]) {
-        let scheme = scheme.map(|scheme| (scheme, Kind::of_activations(scheme)));
+        let scheme = scheme.map(|scheme| (scheme, Kind::new(scheme, WeightLayout::Plain)));
         let blocks = cast_slice_mut(row).chunks_exact_mut(I::VECTORS + 1);
         self.enter(
             #[inline(always)]
@@ -126,9 +140,13 @@ impl<I: Isa> Engine for I {
                         out[I::VECTORS] = self.splat(1.0);
                         continue;
                     };
-                    let (mut codes, mut scales) = ([0; BLOCK], [0; SCALE_BYTES]);
+                    let (mut codes, mut scales) = ([0; BLOCK], [0; BLOCK / MX_GROUP]);
                     codes::quantize(scheme, &padded(values), BLOCK, &mut codes, &mut scales);
-                    decode_block(*self, &Block { kind, codes: &codes, scales: &scales }, out);
+                    match kind {
+                        Kind::Mxfp4 => decode_block(*self, &Block::new(Kind::Mxfp4, &codes, &scales), out),
+                        Kind::Mxfp8 => decode_block(*self, &Block::new(Kind::Mxfp8, &codes, &scales), out),
+                        _ => decode_block(*self, &Block::new(Kind::Fp8, &codes, &[]), out),
+                    }
                     let scale = if kind.decodes_scales() { 1.0 } else { f32::from_le_bytes(scales) };
                     out[I::VECTORS] = self.splat(scale * I::unit(kind));
                 }
@@ -145,10 +163,10 @@ impl<I: Isa> Engine for I {
         });
     }
 
-    fn activate(&self, activation: Activation, limit: f32, gate: &mut [f32], up: &[f32]) {
+    fn activate(&self, spec: &MoeSpec, gate: &mut [f32], up: &[f32]) {
         self.enter(
             #[inline(always)]
-            || activation::apply(activation, limit, gate, up),
+            || activation::apply(spec.problem.activation, spec.limit(), spec.betas, gate, up),
         );
     }
 

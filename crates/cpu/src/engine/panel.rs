@@ -125,19 +125,19 @@ fn decode_panel<I: Isa, const R: usize>(
             weights.kind.specialize(
                 #[inline(always)]
                 |kind| {
-                    let weights = Weights { kind, ..*weights };
+                    let weights = weights.specialized(kind);
                     for (block, scale) in blocks.clone().zip(&mut scales) {
                         *scale = weights.row(row).block_scale(block) * I::unit(kind);
                     }
                     for index in 0..R {
                         let (codes, mingled) = (weights.row(row + index), kind.interleave());
                         let next = row + index + (2 * R).max(mingled);
-                        let ahead = next / mingled * mingled * weights.blocks + next % mingled;
+                        let ahead = next / mingled * mingled * weights.row_bytes + next % mingled * kind.block_bytes();
                         for block in blocks.clone() {
                             let out = &mut panel[((block - blocks.start) * R + index) * I::VECTORS..];
                             decode_block(isa, &codes.block(block), out);
                             for line in (0..kind.block_bytes()).step_by(LINE_BYTES) {
-                                isa.prefetch(weights.codes, (ahead + block * mingled) * kind.block_bytes() + line);
+                                isa.prefetch(weights.codes, ahead + block * mingled * kind.block_bytes() + line);
                             }
                         }
                     }

@@ -51,8 +51,7 @@ fn sweep<I: Isa, const R: usize, const T: usize>(
                     let turns = rows.len().div_ceil(R);
                     let (step, apart) = if kind.interleave() > 1 { (R, 1) } else { (1, turns) };
                     for row in (0..turns).map(|turn| turn * step) {
-                        let totals =
-                            dots::<I, R, T>(isa, &Weights { kind, ..*weights }, rows.start + row, apart, tokens);
+                        let totals = dots::<I, R, T>(isa, &weights.specialized(kind), rows.start + row, apart, tokens);
                         for (index, totals) in totals.into_iter().enumerate() {
                             for (token, total) in totals.into_iter().enumerate() {
                                 out[token * stride + index * apart + row] = isa.total(total) * I::unit(kind);
@@ -76,7 +75,7 @@ fn dots<I: Isa, const R: usize, const T: usize>(
     tokens: [&[I::Vector]; T],
 ) -> [[I::Vector; T]; R] {
     let (kind, zero) = (weights.kind, isa.splat(0.0));
-    let row_bytes = weights.blocks * kind.block_bytes();
+    let row_bytes = weights.row_bytes;
     let ahead = row * row_bytes + AHEAD_BYTES.max(kind.interleave() * row_bytes);
     let (mut totals, mut rows) = ([[zero; T]; R], [weights.row(row); R]);
     for r in 1..R {

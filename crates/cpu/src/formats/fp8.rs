@@ -1,4 +1,4 @@
-//! Decodes e4m3 codes, in either order. Their f32 scale is applied to the sum of a block.
+//! Decodes e4m3 codes, in either order. Their f32 scale is applied to the sum of a block, or of a whole row.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]

@@ -2,24 +2,18 @@
 //!
 //! A decoder is a module with a function per instruction set, each as [`Isa::decode`](crate::isa::Isa::decode) says.
 
+pub mod bf16;
+pub mod fp16;
 pub mod fp8;
+pub mod int4;
 pub mod mxfp4;
 pub mod mxfp8;
+pub mod nvfp4;
 
-use tilehone_core::{BLOCK, QuantScheme, Scale, Shuffle, WeightFormat, WeightLayout};
+use tilehone_core::{BLOCK, Element, QuantScheme, Scale, Shuffle, WeightLayout};
 
 /// Bytes of a row that AITER's shuffle keeps together.
 pub const PIECE: usize = Shuffle::PIECE_BYTES;
-/// Bytes of scales that go with a block.
-pub const SCALE_BYTES: usize = 4;
-
-const _: () = {
-    let mut format = 0;
-    while format <= WeightFormat::Mxfp8 as usize {
-        assert!(WeightFormat::ALL[format].scale_bytes(1, BLOCK) == SCALE_BYTES, "a block's scales must fill its room");
-        format += 1;
-    }
-};
 
 /// A format with the order of its codes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,6 +22,10 @@ pub enum Kind {
     ShuffledFp8,
     Mxfp8,
     Mxfp4,
+    Int4,
+    Nvfp4,
+    Bf16,
+    Fp16,
 }
 
 /// The item of this name in the decoder of a [`Kind`]. Once that is a constant, only its own arm is compiled in.
@@ -38,28 +36,28 @@ macro_rules! decoder {
             Kind::Fp8 | Kind::ShuffledFp8 => fp8::$($item)*,
             Kind::Mxfp8 => mxfp8::$($item)*,
             Kind::Mxfp4 => mxfp4::$($item)*,
+            Kind::Int4 => int4::$($item)*,
+            Kind::Nvfp4 => nvfp4::$($item)*,
+            Kind::Bf16 => bf16::$($item)*,
+            Kind::Fp16 => fp16::$($item)*,
         }
     }};
 }
 pub(crate) use decoder;
 
 impl Kind {
-    pub const fn new(format: WeightFormat, layout: WeightLayout) -> Self {
-        match (format, layout) {
-            (WeightFormat::Fp8, WeightLayout::Plain) => Self::Fp8,
-            (WeightFormat::Fp8, WeightLayout::Preshuffled) => Self::ShuffledFp8,
-            (WeightFormat::Mxfp8, _) => Self::Mxfp8,
-            (WeightFormat::Mxfp4, _) => Self::Mxfp4,
-            _ => panic!("this format has no decoder"),
+    /// The kind that reads weights or activations in `scheme`.
+    pub const fn new(scheme: QuantScheme, layout: WeightLayout) -> Self {
+        match (scheme.element, scheme.scale, layout) {
+            (Element::E4m3, Scale::E8m0, _) => Self::Mxfp8,
+            (Element::E4m3, _, WeightLayout::Plain) => Self::Fp8,
+            (Element::E4m3, _, WeightLayout::Preshuffled) => Self::ShuffledFp8,
+            (Element::E2m1, Scale::E8m0, _) => Self::Mxfp4,
+            (Element::E2m1, ..) => Self::Nvfp4,
+            (Element::Int4, ..) => Self::Int4,
+            (Element::Bf16, ..) => Self::Bf16,
+            (Element::F16, ..) => Self::Fp16,
         }
-    }
-
-    /// The kind whose decoder reads activations that `scheme` has quantised.
-    pub fn of_activations(scheme: QuantScheme) -> Self {
-        let is_alike =
-            |format: &WeightFormat| (format.scheme().element, format.scheme().scale) == (scheme.element, scheme.scale);
-        let format = WeightFormat::ALL.into_iter().find(is_alike).expect("activations use a weight format's codes");
-        Self::new(format, WeightLayout::Plain)
     }
 
     /// Calls `work` with a constant, so that an inlined loop is compiled once per kind and has no branch on it.
@@ -70,6 +68,10 @@ impl Kind {
             Self::ShuffledFp8 => work(Self::ShuffledFp8),
             Self::Mxfp8 => work(Self::Mxfp8),
             Self::Mxfp4 => work(Self::Mxfp4),
+            Self::Int4 => work(Self::Int4),
+            Self::Nvfp4 => work(Self::Nvfp4),
+            Self::Bf16 => work(Self::Bf16),
+            Self::Fp16 => work(Self::Fp16),
         }
     }
 
@@ -78,13 +80,21 @@ impl Kind {
         decoder!(self, SCHEME)
     }
 
-    /// Whether the decoder applies the scales. If not, a block has one f32, which is applied to its sum.
+    /// Whether the decoder applies the scales. If not, a block may have one f32, which is applied to its sum.
     #[inline(always)]
     pub const fn decodes_scales(self) -> bool {
-        match self.scheme().scale {
-            Scale::F32 => false,
-            _ => true,
-        }
+        !matches!(self.scheme().scale, Scale::F32)
+    }
+
+    #[inline(always)]
+    pub const fn is_unquantized(self) -> bool {
+        matches!(self, Self::Bf16 | Self::Fp16)
+    }
+
+    /// Bytes of a block's scales.
+    #[inline(always)]
+    pub const fn scale_bytes(self) -> usize {
+        BLOCK.div_ceil(self.scheme().group.1) * self.scheme().scale.describe().bytes
     }
 
     #[inline(always)]
@@ -104,11 +114,18 @@ impl Kind {
 pub struct Block<'a> {
     pub kind: Kind,
     pub codes: &'a [u8],
-    /// Zeros, unless the decoder applies the scales.
-    pub scales: &'a [u8; SCALE_BYTES],
+    /// The scales, if they are bytes that the decoder applies.
+    pub scales: &'a [u8],
+    /// INT4's scales and zero points.
+    pub groups: int4::Groups,
 }
 
-impl Block<'_> {
+impl<'a> Block<'a> {
+    #[inline(always)]
+    pub fn new(kind: Kind, codes: &'a [u8], scales: &'a [u8]) -> Self {
+        Self { kind, codes, scales, groups: int4::Groups::default() }
+    }
+
     /// `N` bytes from byte `offset` of the row's block. If it is shuffled, they must lie in one piece.
     #[inline(always)]
     pub fn bytes<const N: usize>(&self, offset: usize) -> [u8; N] {

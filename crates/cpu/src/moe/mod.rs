@@ -1,8 +1,11 @@
 //! The fused MoE. Per chunk of tokens: quantise them, sort their slots by expert, run both stages as (expert, rows)
 //! tiles, and add each token's slots in column order, so that results repeat bit for bit.
+//!
+//! A masked call is the same work on the rows within the counts, each routed to its own expert with the weight 1.
 
 pub mod pack;
 mod routing;
+mod tokens;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,9 +13,10 @@ use std::sync::Arc;
 use pack::Packing;
 use routing::Routing;
 use tilehone_core::{Args, BLOCK, MoeProblem, MoeSpec, Place, Plan, Result, Stages, Stream, reference};
+use tokens::Tokens;
 
 use crate::catalog::exact_in_bf16;
-use crate::config::{Config, Unit};
+use crate::config::Config;
 use crate::convert;
 use crate::engine::{Engine, Tile};
 use crate::pool::{ELEMENT_WORK, Pool, rows_per_job};
@@ -34,13 +38,12 @@ pub struct MoePlan {
 
 impl MoePlan {
     pub fn new(spec: &MoeSpec, stages: [Config; 2], pool: Arc<Pool>) -> Result<Self> {
-        let rounds_tokens = stages[0].unit == Unit::Avx512Bf16 && !exact_in_bf16(&spec.problem);
-        let engine = if rounds_tokens { Unit::Avx2 } else { stages[0].unit }.engine()?;
-        let MoeProblem { token, model_dim, inter_dim, .. } = spec.problem;
+        let engine = stages[0].unit.for_operands(exact_in_bf16(&spec.problem)).engine()?;
+        let MoeProblem { model_dim, inter_dim, .. } = spec.problem;
         let row_words = [model_dim, inter_dim].map(|width| width.div_ceil(BLOCK) * engine.block_words());
         let packing = Packing::of(&spec.layout)?;
         let mut plan = Self { spec: *spec, stages, packing, engine, pool, row_words, chunk_tokens: 1 };
-        plan.chunk_tokens = even_part(token, CHUNK_BYTES / plan.workspace_bytes()).min(token);
+        plan.chunk_tokens = even_part(spec.rows(), CHUNK_BYTES / plan.workspace_bytes()).min(spec.rows());
         Ok(plan)
     }
 
@@ -59,27 +62,39 @@ impl Plan for MoePlan {
     fn run(&self, _stream: Stream, args: Args<'_>) -> Result<()> {
         let Args::Moe(args, x_scale, stages) = args else { return Err(args.mismatch()) };
         self.spec.check(&args, x_scale, Place::Host, self.workspace_bytes())?;
-        let MoeProblem { token, model_dim, expert, topk, dtype, .. } = self.spec.problem;
-        if token == 0 {
+        let MoeProblem { model_dim, expert, topk, dtype, .. } = self.spec.problem;
+        if self.spec.rows() == 0 {
             return Ok(());
         }
         let table = args.filter.map_or(Ok(&[][..]), |table| table.host("expert_mask or expert_map"))?;
         let local = routing::local_experts(self.spec.filter, table, expert);
         let packed = args.weights.host("packed")?;
-        let (bytes, slots) = (self.chunk_tokens * model_dim * dtype.bytes(), self.chunk_tokens * topk);
-        let values = args.x.host("x")?.chunks(bytes).zip(args.out.host("out")?.chunks_mut(bytes));
-        let routes =
-            args.topk_weight.host("topk_weight")?.chunks(slots).zip(args.topk_ids.host("topk_ids")?.chunks(slots));
+        let scales = x_scale.map_or(Ok(&[][..]), |scales| scales.host::<u8>("x_scale"))?.as_chunks().0;
+        let x = Tokens { spec: &self.spec, x: args.x.host("x")?, scales };
+        let mut rows = args.out.host::<u8>("out")?.chunks_exact_mut(model_dim * dtype.bytes()).enumerate();
+        let (masked, ones);
+        let (topk_weight, ids): (&[f32], &[i32]) = if let Some(capacity) = self.spec.capacity {
+            masked = routing::masked_ids(args.topk_ids.host("counts")?, capacity);
+            ones = vec![1.0; masked.len()];
+            (&ones, &masked)
+        } else {
+            (args.topk_weight.host("topk_weight")?, args.topk_ids.host("topk_ids")?)
+        };
         let [tokens, intermediate, outputs] =
             workspace::carve(args.workspace.host("workspace")?, self.workspace_words());
-        for ((x, out), (topk_weight, ids)) in values.zip(routes) {
+        let slots = self.chunk_tokens * topk;
+        for (topk_weight, ids) in topk_weight.chunks(slots).zip(ids.chunks(slots)) {
+            // A masked call's next row is the first that is left of its expert.
+            let is_of = |row: usize, id: i32| self.spec.capacity.is_none_or(|capacity| row / capacity == id as usize);
+            let (rows, mut out): (Vec<_>, Vec<_>) =
+                ids.iter().step_by(topk).filter_map(|&id| rows.find(|&(row, _)| is_of(row, id))).unzip();
             let routing = Routing::new(ids, &local, self.stages[0].block_m);
             let chunk = Chunk { plan: self, packed, topk_weight, routing };
-            chunk.load(x, tokens);
+            chunk.load(&x, &rows, tokens);
             chunk.gate_and_up(tokens, intermediate);
             if stages == Stages::Both {
                 chunk.down(intermediate, outputs);
-                chunk.combine(outputs, out);
+                chunk.combine(outputs, &mut out);
             }
         }
         Ok(())
@@ -104,16 +119,16 @@ struct Job<'a> {
 }
 
 impl Chunk<'_> {
-    fn load(&self, x: &[u8], tokens: &mut [f32]) {
+    /// Fills `tokens` with the operand rows of these `rows` of `x`.
+    fn load(&self, x: &Tokens<'_>, rows: &[usize], tokens: &mut [f32]) {
         let MoePlan { engine, row_words: [words, _], .. } = *self.plan;
-        let MoeProblem { model_dim, dtype, .. } = self.plan.spec.problem;
-        let (batch, row_bytes) = (rows_per_job(model_dim), model_dim * dtype.bytes());
-        let jobs = x.chunks(batch * row_bytes).zip(tokens.chunks_mut(batch * words));
-        self.plan.pool.run(x.len() / dtype.bytes() * ELEMENT_WORK, jobs, |(x, rows)| {
+        let model_dim = self.plan.spec.problem.model_dim;
+        let batch = rows_per_job(model_dim);
+        let jobs = rows.chunks(batch).zip(tokens.chunks_mut(batch * words));
+        self.plan.pool.run(rows.len() * model_dim * ELEMENT_WORK, jobs, |(rows, tokens)| {
             let mut values = vec![0.0; model_dim];
-            for (x, row) in x.chunks_exact(row_bytes).zip(rows.chunks_exact_mut(words)) {
-                convert::widen(dtype, x, &mut values);
-                engine.load_values(&values, self.plan.spec.activation_scheme(), row);
+            for (&row, token) in rows.iter().zip(tokens.chunks_exact_mut(words)) {
+                x.load(engine, row, &mut values, token);
             }
         });
     }
@@ -131,18 +146,21 @@ impl Chunk<'_> {
         self.routing.tiles.iter().flat_map(move |(expert, places)| {
             let (own, rest) = std::mem::take(&mut out).split_at_mut(places.len() * row_words);
             out = rest;
-            (0..n).step_by(block_n).zip(workspace::columns(own, row_words, piece_words)).map(move |(first, out)| Job {
-                expert: *expert,
-                places: places.clone(),
-                rows: first..n.min(first + block_n),
-                out,
-            })
+            (0..n)
+                .step_by(block_n)
+                .zip(workspace::columns(own.chunks_exact_mut(row_words), row_words, piece_words))
+                .map(move |(first, out)| Job {
+                    expert: *expert,
+                    places: places.clone(),
+                    rows: first..n.min(first + block_n),
+                    out,
+                })
         })
     }
 
     fn gate_and_up(&self, tokens: &[f32], intermediate: &mut [f32]) {
         let MoePlan { engine, stages: [config, _], row_words: [words, _], ref spec, ref packing, .. } = *self.plan;
-        let MoeProblem { model_dim, inter_dim, topk, activation, dtype, .. } = spec.problem;
+        let MoeProblem { model_dim, inter_dim, topk, dtype, .. } = spec.problem;
         let slots = &self.routing.slots;
         let tokens: Vec<&[f32]> = slots.iter().map(|slot| &tokens[slot / topk * words..][..words]).collect();
         let jobs =
@@ -152,7 +170,7 @@ impl Chunk<'_> {
             let [gate_bias, up_bias, _] = packing.biases(self.packed, expert, rows.start);
             let stream = config.streams(places.len());
             let tile = Tile { matrices: &[gate, up], rows, tokens: &tokens[places.clone()], stream };
-            engine.multiply(&tile, &mut |index, sums| {
+            tile.run(engine, &mut |index, sums| {
                 if spec.problem.doweight_stage1 {
                     let weight = self.topk_weight[slots[places.start + index]];
                     sums.iter_mut().for_each(|sum| *sum *= weight);
@@ -166,7 +184,7 @@ impl Chunk<'_> {
                         .zip(up)
                         .for_each(|(gate, up)| *gate = reference::silu_in_bf16(spec.limit(), *gate, *up));
                 } else {
-                    engine.activate(activation, spec.limit(), gate, up);
+                    engine.activate(spec, gate, up);
                 }
                 convert::round(dtype, gate);
                 engine.load_values(gate, spec.activation_scheme(), out[index]);
@@ -183,20 +201,20 @@ impl Chunk<'_> {
             let [_, _, down] = packing.matrices(self.packed, expert);
             let [_, _, bias] = packing.biases(self.packed, expert, rows.start);
             let tile = Tile { matrices: &[down], rows, stream: config.streams(places.len()), tokens: &tokens[places] };
-            engine.multiply(&tile, &mut |index, sums| {
+            tile.run(engine, &mut |index, sums| {
                 convert::add(sums, bias);
                 out[index].copy_from_slice(&sums[..tile.rows.len()]);
             });
         });
     }
 
-    fn combine(&self, outputs: &[f32], out: &mut [u8]) {
+    fn combine(&self, outputs: &[f32], out: &mut [&mut [u8]]) {
         let MoeProblem { model_dim, topk, dtype, doweight_stage1, .. } = self.plan.spec.problem;
-        let (batch, row_bytes) = (rows_per_job(model_dim), model_dim * dtype.bytes());
-        let jobs = (0..).step_by(batch).zip(out.chunks_mut(batch * row_bytes));
+        let batch = rows_per_job(model_dim);
+        let jobs = (0..).step_by(batch).zip(out.chunks_mut(batch));
         self.plan.pool.run(self.topk_weight.len() * model_dim * 4, jobs, |(first, out)| {
             let mut sums = vec![0.0; model_dim];
-            for (token, out) in (first..).zip(out.chunks_exact_mut(row_bytes)) {
+            for (token, out) in (first..).zip(out) {
                 sums.fill(0.0);
                 for slot in token * topk..(token + 1) * topk {
                     let Some(place) = self.routing.places[slot] else { continue };

@@ -16,6 +16,12 @@ pub fn local_experts(filter: ExpertFilter, table: &[i32], experts: usize) -> Vec
     }
 }
 
+/// The expert of each row of a masked call that is within its count.
+pub fn masked_ids(counts: &[i32], capacity: usize) -> Vec<i32> {
+    let rows = |count: i32| usize::try_from(count).unwrap_or(0).min(capacity);
+    (0..).zip(counts).flat_map(|(expert, &count)| std::iter::repeat_n(expert, rows(count))).collect()
+}
+
 /// A slot is one column of one token's routing. Its place is its index among the slots that lead to an expert, once
 /// those are sorted by expert; the intermediate and the experts' outputs have a row per place.
 pub struct Routing {
