@@ -11,3 +11,18 @@ pub mod workspace;
 pub use config::{Config, Pair, REGISTRY};
 pub use cost::candidates;
 pub use plan::MoePlan;
+
+/// The headers that only the MoE's kernels include.
+pub const HEADERS: &[(&str, &str)] = &crate::runtime::headers![
+    "formats" / "panel.cuh",
+    "moe" / "tokens.cuh",
+    "moe" / "routing.cuh",
+    "moe" / "schedule.cuh",
+    "moe" / "finish.cuh",
+    "moe" / "ring.cuh",
+    "moe" / "gather.cuh",
+    "moe" / "feed.cuh",
+    "moe" / "rows.cuh",
+    "moe" / "consumer.cuh",
+    "moe" / "decoded.cuh",
+];

@@ -19,4 +19,5 @@ pub use launch::{Function, Geometry};
 pub use locate::search_beside;
 pub use memory::{Pointer, Regions};
 pub use source::Source;
+pub(crate) use source::headers;
 pub use tensor_map::{TensorMap, TensorView, Unit};

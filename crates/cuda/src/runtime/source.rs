@@ -16,11 +16,13 @@ use crate::chip::Arch;
 /// The version with which every kernel is known to compile cleanly.
 const TESTED_NVRTC: &str = "13.0";
 
+/// Each header's name and text, for a file one folder below `src`.
 macro_rules! headers {
     ($($folder:literal / $name:literal),* $(,)?) => {
         [$(($name, include_str!(concat!("../", $folder, "/", $name)))),*]
     };
 }
+pub(crate) use headers;
 
 static WGMMA_WIDTHS: LazyLock<String> = LazyLock::new(wgmma_widths::header);
 /// The enums of `tilehone_core` that kernels see.
@@ -49,18 +51,8 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "gemm" / "tile_walk.cuh",
         "gemm" / "tile_load.cuh",
         "gemm" / "tile_store.cuh",
-        "formats" / "panel.cuh",
-        "moe" / "tokens.cuh",
-        "moe" / "routing.cuh",
-        "moe" / "schedule.cuh",
-        "moe" / "finish.cuh",
-        "moe" / "ring.cuh",
-        "moe" / "gather.cuh",
-        "moe" / "feed.cuh",
-        "moe" / "rows.cuh",
-        "moe" / "consumer.cuh",
-        "moe" / "decoded.cuh",
     ]);
+    headers.extend_from_slice(crate::moe::HEADERS);
     headers.push(("wgmma_widths.cuh", WGMMA_WIDTHS.as_str()));
     headers
 });
