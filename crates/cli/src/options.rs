@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::Args;
-use tilehone_core::{Catalog, Error, Kernel, Libtype, Place, Problem, Result, Target};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use tilehone_core::{Catalog, Error, Kernel, Libtype, Place, Problem, Result, Target, WeightFormat};
 use tilehone_tables::{amd, is_amd};
 
 use crate::output;
@@ -131,4 +132,16 @@ pub struct TablesOption {
     /// A table or folder of tables, whose rows win over the built-in ones and TILEHONE_TABLES; may be repeated
     #[arg(long, value_name = "PATH", value_delimiter = ':')]
     pub tables: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct WeightsOption {
+    /// Take every shape's weights to be in this format, whatever the lists say
+    #[arg(long, value_name = "FORMAT", value_parser = weight_format(), ignore_case = true)]
+    pub weights: Option<WeightFormat>,
+}
+
+/// Reads the name of a weight format.
+pub fn weight_format() -> impl TypedValueParser<Value = WeightFormat> {
+    PossibleValuesParser::new(WeightFormat::ALL.map(WeightFormat::name)).try_map(|name| name.to_lowercase().parse())
 }

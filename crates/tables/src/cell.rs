@@ -4,15 +4,16 @@ use std::borrow::Cow;
 
 use crate::escape::quoted;
 
-pub(crate) const ACTIVATIONS: [&str; 5] = [
+pub(crate) const ACTIVATIONS: [&str; 6] = [
     "ActivationType.No",
     "ActivationType.Silu",
     "ActivationType.Gelu",
     "ActivationType.Swiglu",
     "ActivationType.Situv2",
+    "ActivationType.GeluTanh",
 ];
 
-pub(crate) const QUANT_TYPES: [&str; 8] = [
+pub(crate) const QUANT_TYPES: [&str; 9] = [
     "QuantType.No",
     "QuantType.per_Tensor",
     "QuantType.per_Token",
@@ -21,7 +22,11 @@ pub(crate) const QUANT_TYPES: [&str; 8] = [
     "QuantType.per_128x128",
     "QuantType.per_256x128",
     "QuantType.per_1024x128",
+    "QuantType.per_1x16",
 ];
+
+/// The members above that we added in AITER's manner, and that it cannot read.
+pub(crate) const OUR_MEMBERS: [&str; 2] = ["ActivationType.GeluTanh", "QuantType.per_1x16"];
 
 /// Each torch type of AITER's tables, with its short name.
 const DTYPES: [(&str, &str); 8] = [
@@ -137,9 +142,9 @@ pub(crate) fn must_be(cell: &str, expected: &str) -> String {
     format!("is {}, but must be {expected}", if cell.is_empty() { "empty".into() } else { quoted(cell) })
 }
 
-/// Whether `cell` is `Type.Member` or `Member`, in any letter case.
+/// Whether `cell` is `Type.Member` or `Member`, in any letter case, and with or without underscores.
 fn is_member(name: &str, cell: &str) -> bool {
-    name.eq_ignore_ascii_case(cell) || name.split_once('.').is_some_and(|(_, member)| member.eq_ignore_ascii_case(cell))
+    name.eq_ignore_ascii_case(cell) || name.split_once('.').is_some_and(|(_, member)| same_name(member, cell))
 }
 
 pub(crate) fn is_torch_name(cell: &str) -> bool {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::str::FromStr;
 
-use tilehone_core::{Error, Problem, Result, WeightLayout};
+use tilehone_core::{Error, Problem, Result, WeightFormat, WeightLayout};
 
 use crate::Sheet;
 
@@ -17,23 +17,23 @@ pub enum Family {
     BlockscalePreshuffled,
     /// Fused MoE. We run it.
     Fmoe,
-    /// 8-bit GEMM with a scale per row.
+    /// 8-bit GEMM with a scale per row. We run its FP8 rows.
     A8w8,
     /// 8-bit GEMM with a scale per row, on pre-shuffled weights.
     A8w8Preshuffled,
     /// MXFP4 GEMM.
     A4w4,
-    /// 16-bit GEMM.
+    /// 16-bit GEMM. We run it.
     Bf16,
     /// MoE whose shared expert has its own type.
     Fhmoe,
     /// MoE by grouped GEMMs.
     GroupedFmoe,
-    /// Batched 8-bit GEMM.
+    /// Batched 8-bit GEMM with a scale per row.
     A8w8Batched,
-    /// Batched 16-bit GEMM.
+    /// Batched 16-bit GEMM. We run it.
     Bf16Batched,
-    /// Batched FP8 GEMM with E8M0 scales.
+    /// Batched FP8 block-scale GEMM. We run it with any scales, and AITER with E8M0 ones.
     MxscaleBatched,
     /// Linear attention.
     ChunkGdn,
@@ -100,7 +100,14 @@ impl Family {
     /// The family that holds `problem`'s rows.
     pub const fn of(problem: &Problem) -> Self {
         match problem {
-            Problem::Gemm(gemm) => Self::gemm(matches!(gemm.layout, WeightLayout::Preshuffled)),
+            Problem::Gemm(gemm) => match (gemm.weights, gemm.batch > 1) {
+                (WeightFormat::Unquantized, false) => Self::Bf16,
+                (WeightFormat::Unquantized, true) => Self::Bf16Batched,
+                (WeightFormat::Fp8Channel, false) => Self::A8w8,
+                (WeightFormat::Fp8Channel, true) => Self::A8w8Batched,
+                (_, true) => Self::MxscaleBatched,
+                (_, false) => Self::gemm(matches!(gemm.layout, WeightLayout::Preshuffled)),
+            },
             Problem::Moe(_) => Self::Fmoe,
         }
     }
@@ -121,20 +128,31 @@ impl Family {
     pub(crate) fn of_header(sheet: &Sheet, preshuffle: bool) -> Self {
         let has = |column| sheet.column(column).is_some();
         let name = sheet.path().file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+        let is_shuffled = preshuffle || name.contains("bpreshuffle");
         match () {
             () if has("shared_expert_id") => Self::Fhmoe,
             () if has("max_m") => Self::GroupedFmoe,
             () if ["token", "model_dim", "inter_dim", "topk"].into_iter().any(has) => Self::Fmoe,
             () if has("Hg") => Self::ChunkGdn,
-            () if has("scaleAB") => Self::Bf16,
+            () if has("scaleAB") || has("outdtype") => Self::Bf16,
+            () if has("B") && (has("w_scale_block") || (has("libtype") && !has("cu_num"))) => Self::MxscaleBatched,
+            () if has("B") && (has("libtype") || name.contains("bf16")) => Self::Bf16Batched,
+            () if has("B") && name.contains("blockscale") => Self::MxscaleBatched,
             () if has("B") => Self::A8w8Batched,
-            () => Self::gemm(preshuffle || name.contains("bpreshuffle")),
+            // A shape list may have this column to spare, but only the per-row families' tables have it.
+            () if has("q_dtype_w") && has("kernelName") && !is_shuffled => Self::A8w8,
+            () => Self::gemm(is_shuffled),
         }
     }
 
     /// Whether tilehone has kernels for it.
     pub const fn is_ours(self) -> bool {
-        matches!(self, Self::Blockscale | Self::BlockscalePreshuffled | Self::Fmoe)
+        self.our_header().is_some()
+    }
+
+    /// Whether it is one of the two that the header `M,N,K` stands for.
+    pub const fn is_block_scale(self) -> bool {
+        matches!(self, Self::Blockscale | Self::BlockscalePreshuffled)
     }
 
     /// Whether its keys are a MoE's.
@@ -161,7 +179,7 @@ impl Family {
         self.key_columns().iter().copied().find(|&column| matches!(column, "M" | "m" | "token"))
     }
 
-    /// Whether `cu_num` is part of the key.
+    /// Whether `cu_num` is part of AITER's key. It is always part of ours.
     pub const fn has_cu_num(self) -> bool {
         !matches!(self, Self::MxscaleBatched)
     }
@@ -175,15 +193,33 @@ impl Family {
         }
     }
 
-    /// The header that we write.
-    pub(crate) const fn our_header(self) -> &'static str {
-        if self.is_moe() {
-            "gfx,cu_num,token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,use_g1u1,\
-             doweight_stage1,block_m,ksplit,us1,kernelName1,err1,us2,kernelName2,err2,us,run_1stage,xbf16,flat,tflops,\
-             bw,_tag"
-        } else {
-            "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio,_tag"
-        }
+    /// The header that we write, if we run the family: AITER's, with any of `cu_num`, `libtype` and `_tag` that it lacks.
+    pub(crate) const fn our_header(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Blockscale | Self::BlockscalePreshuffled => {
+                "gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio,_tag"
+            }
+            Self::Fmoe => {
+                "gfx,cu_num,token,model_dim,inter_dim,expert,topk,act_type,dtype,q_dtype_a,q_dtype_w,q_type,use_g1u1,\
+                 doweight_stage1,block_m,ksplit,us1,kernelName1,err1,us2,kernelName2,err2,us,run_1stage,xbf16,flat,\
+                 tflops,bw,_tag"
+            }
+            Self::A8w8 => "gfx,cu_num,M,N,K,q_dtype_w,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio,_tag",
+            Self::Bf16 => {
+                "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName,\
+                 err_ratio,tflops,bw,_tag"
+            }
+            Self::Bf16Batched => "gfx,cu_num,B,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio,_tag",
+            Self::MxscaleBatched => {
+                "gfx,cu_num,b,m,n,k,w_scale_block,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio,_tag"
+            }
+            _ => return None,
+        })
+    }
+
+    /// The short names of the families that we run, for messages.
+    pub(crate) fn our_names() -> String {
+        Vec::from_iter(Self::ALL.into_iter().filter(|family| family.is_ours()).map(Self::short_name)).join(", ")
     }
 }
 

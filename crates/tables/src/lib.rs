@@ -49,7 +49,7 @@ pub use diff::{Change, ChangeKind, Side, Tally, diff, diff_sources};
 pub use discover::{discover, paths_from_env};
 pub use family::Family;
 pub use key::{Key, is_amd};
-pub use lookup::{Lookup, Span};
+pub use lookup::{Lookup, Span, needs_row};
 pub use merge::{MergeOutcome, Merged, merge, merge_files};
 pub use near::{Difference, NearMiss};
 pub use origin::Origin;

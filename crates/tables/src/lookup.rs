@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use tilehone_core::{Kernel, Problem, Target};
+use tilehone_core::{Kernel, Problem, Target, WeightFormat};
 
 use crate::escape::printable;
 use crate::family::Family;
@@ -21,6 +21,15 @@ pub struct Lookup<'a> {
     pub row: Option<&'a Row>,
     /// Better rows whose kernels were not usable, best first.
     pub passed_over: Vec<&'a Row>,
+}
+
+/// Whether a call of `problem` with no tuned row is a miss. It is not for a 16-bit or batched linear layer, whose rows
+/// are optional.
+pub const fn needs_row(problem: &Problem) -> bool {
+    match problem {
+        Problem::Gemm(gemm) => gemm.batch == 1 && !matches!(gemm.weights, WeightFormat::Unquantized),
+        Problem::Moe(_) => true,
+    }
 }
 
 /// Token counts that have one answer.

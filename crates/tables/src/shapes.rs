@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use tilehone_core::{Error, Problem, Result};
+use tilehone_core::{Error, Problem, Result, WeightFormat};
 
 use crate::discover::{csv_files, expand, file_name, is_shape_list};
 use crate::edit::{self, Edits};
@@ -20,13 +20,6 @@ pub struct Listed {
     pub key: Key,
     /// Where it first appears.
     pub origin: Origin,
-}
-
-impl Listed {
-    /// The problem that we run for it. The error gives the file and line.
-    pub fn problem(&self) -> Result<Problem> {
-        self.key.problem().map_err(|error| Error::Unsupported(format!("{}: {error}", self.origin)))
-    }
 }
 
 /// The shape lists among `paths`. A folder stands for the CSV files in it and in its `model_configs/` that have
@@ -57,10 +50,20 @@ pub fn read(paths: &[impl AsRef<Path>], preshuffle: bool) -> Result<Vec<Listed>>
 
 /// As [`read`], for a list that must hold only problems that we run.
 pub fn read_problems(paths: &[impl AsRef<Path>], preshuffle: bool) -> Result<Vec<(Problem, Origin)>> {
+    read_problems_as(paths, preshuffle, None)
+}
+
+/// As [`read_problems`], with the weights of every shape taken to be in this format, if one is given.
+pub fn read_problems_as(
+    paths: &[impl AsRef<Path>],
+    preshuffle: bool,
+    weights: Option<WeightFormat>,
+) -> Result<Vec<(Problem, Origin)>> {
     let mut problems = Vec::new();
     let mut seen = HashSet::new();
     for shape in read(paths, preshuffle)? {
-        let problem = shape.problem()?;
+        let problem = weights.map_or_else(|| shape.key.problem(), |weights| shape.key.problem_in(weights));
+        let problem = problem.map_err(|error| Error::Unsupported(format!("{}: {error}", shape.origin)))?;
         if seen.insert(problem) {
             problems.push((problem, shape.origin));
         }
@@ -76,10 +79,25 @@ pub fn parse(sheet: &Sheet, preshuffle: bool) -> Result<Vec<Listed>> {
 pub(crate) fn family_of(sheet: &Sheet, preshuffle: bool) -> Family {
     // The header gives the operator. The name can only choose among the families that have such a header.
     let by_header = Family::of_header(sheet, preshuffle);
+    let has_columns = |family: &Family| {
+        family
+            .key_columns()
+            .iter()
+            .all(|column| sheet.column(column).is_some() || usual_cell(*family, column).is_some())
+    };
     let name = file_name(sheet.path()).replace("untuned", "tuned");
-    let by_name = Family::of_file(Path::new(&name))
-        .filter(|family| !family.is_ours() && family.key_columns().iter().all(|column| sheet.column(column).is_some()));
-    by_name.unwrap_or(by_header)
+    let by_name = Family::of_file(Path::new(&name)).filter(has_columns);
+    let fits = |family: &Family| !family.is_block_scale() && (*family != Family::Bf16 || by_header.is_block_scale());
+    by_name.filter(fits).unwrap_or(by_header)
+}
+
+/// What a column holds where a list may leave it out. Some of AITER's own lists predate `bpreshuffle`.
+fn usual_cell(family: Family, column: &str) -> Option<&'static str> {
+    match (family, column) {
+        (Family::Bf16, "bias" | "scaleAB" | "bpreshuffle") => Some("False"),
+        (Family::Bf16, "dtype" | "outdtype") => Some("torch.bfloat16"),
+        _ => None,
+    }
 }
 
 pub(crate) fn rows(sheet: &Sheet, family: Family) -> Result<Vec<Listed>> {
@@ -89,14 +107,19 @@ pub(crate) fn rows(sheet: &Sheet, family: Family) -> Result<Vec<Listed>> {
 /// Each row, or the file and line of one that cannot be read.
 pub(crate) fn each_row(sheet: &Sheet, family: Family) -> Result<impl Iterator<Item = Result<Listed>>> {
     let what = if family.is_moe() { "a list of MoE shapes" } else { "a list of GEMM shapes" };
-    let columns = sheet.require(family.key_columns(), what)?;
+    let is_left_out = |column: &&str| sheet.column(column).is_none() && usual_cell(family, column).is_some();
+    sheet.require(&Vec::from_iter(family.key_columns().iter().copied().filter(|column| !is_left_out(column))), what)?;
+    let place = |column: &str| sheet.column(column).or_else(|| sheet.column("dtype").filter(|_| column == "outdtype"));
+    let columns: Vec<_> =
+        family.key_columns().iter().map(|column| (place(column), usual_cell(family, column))).collect();
     let kinds = Key::kinds(family);
     let read = move |record: Record<'_>| {
         sheet.check_width(&record)?;
         let origin = sheet.origin(record.line);
-        match Key::read(family, &kinds, columns.iter().map(|&column| record.cell(column))) {
+        let cells = columns.iter().map(|&(at, usual)| at.map(|at| record.cell(at)).or(usual).unwrap_or_default());
+        match Key::read(family, &kinds, cells) {
             Ok(key) => Ok(Listed { key, origin }),
-            Err(_) if columns.iter().any(|&column| column >= record.cells.len()) => Err(sheet.wrong_width(&record)),
+            Err(_) if columns.iter().any(|&(at, _)| at >= Some(record.cells.len())) => Err(sheet.wrong_width(&record)),
             Err(problem) => Err(origin.error(problem)),
         }
     };

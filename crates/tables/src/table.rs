@@ -35,7 +35,7 @@ pub struct TableRow<'a> {
     pub table: &'a Table,
     /// The cells.
     pub record: Record<'a>,
-    /// The device. `cu_num` is 0 in the family that has none, and `gfx` is empty if neither column gives it.
+    /// The device. `cu_num` is 0 in AITER's family that has none, and `gfx` is empty if neither column gives it.
     pub target: Target,
     /// The problem.
     pub key: Key,
@@ -73,7 +73,7 @@ impl Table {
             kinds: Key::kinds(family),
             kernels,
             gfx: sheet.column("gfx"),
-            cu_num: sheet.column("cu_num").filter(|_| family.has_cu_num()),
+            cu_num: sheet.column("cu_num"),
             us: sheet.column("us"),
             tag: sheet.column("_tag"),
             run_1stage: sheet.column("run_1stage"),
@@ -118,10 +118,12 @@ impl Table {
     }
 
     pub(crate) fn row<'a>(&'a self, record: Record<'a>) -> std::result::Result<TableRow<'a>, String> {
+        let has_cu_num = self.family.has_cu_num() || !self.is_for_amd(&record);
         let cu_num = match self.cu_num.map(|column| record.cell(column)) {
+            _ if !has_cu_num => 0,
             Some("") if self.family == Family::GroupedFmoe => 0,
             Some(cell) => cell::size(cell).map_err(|problem| format!("cu_num {problem}"))?,
-            None => 0,
+            None => return Err("the table has no cu_num column, which rows for tilehone's devices need".into()),
         };
         let gfx = match self.gfx_cell(&record) {
             "" | "0" => implied_gfx(cu_num).to_owned(),
@@ -129,7 +131,9 @@ impl Table {
             other => return Err(format!("gfx {}", cell::must_be(other, "a name such as gfx950 or sm90_h100"))),
         };
         let key = Key::read(self.family, &self.kinds, self.key.iter().map(|&column| record.cell(column)))?;
-        Ok(TableRow { table: self, record, target: Target { gfx, cu_num }, key })
+        let target = Target { gfx, cu_num };
+        let key = if crate::key::is_ours(&target) { key.into_ours() } else { key };
+        Ok(TableRow { table: self, record, target, key })
     }
 
     fn gfx_cell<'a>(&self, record: &'a Record<'_>) -> &'a str {

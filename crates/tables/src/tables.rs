@@ -88,7 +88,8 @@ impl Tables {
         let real = |path: &PathBuf| std::fs::canonicalize(path).unwrap_or_else(|_| path.clone());
         for path in listed.iter().chain(extra) {
             if !tables.files.iter().any(|file| file.starts_with(path) || real(file).starts_with(real(path))) {
-                let names = [Family::Blockscale, Family::BlockscalePreshuffled, Family::Fmoe].map(Family::name);
+                let names: Vec<_> =
+                    Family::ALL.into_iter().filter(|family| family.is_ours()).map(Family::name).collect();
                 tracing::warn!("{} has no table with {} in its name", shown(path), names.join(" or "));
             }
         }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use tilehone_core::{Catalog, Error, Kernel, Problem, Result, Target, kernel_id};
 
+use crate::amd::USUAL_SCALE_BLOCK;
 use crate::cell;
 use crate::edit::{self, Edits};
 use crate::escape::shown;
@@ -86,8 +87,11 @@ impl Writer {
     }
 
     fn open(&self, bytes: Vec<u8>) -> Result<Table> {
-        let table = Table::new(edit::open(self.path(), bytes, self.family.our_header())?, self.family)?;
-        if let Some(column) = ["gfx", "us"].into_iter().find(|column| table.sheet().column(column).is_none()) {
+        let not_ours = || file_error(self.path(), format_args!("tilehone has no kernels for {}", self.family));
+        let header = self.family.our_header().ok_or_else(not_ours)?;
+        let table = Table::new(edit::open(self.path(), bytes, header)?, self.family)?;
+        if let Some(column) = ["gfx", "cu_num", "us"].into_iter().find(|column| table.sheet().column(column).is_none())
+        {
             let problem = format_args!("the table has no {column} column, which our rows need; write to a new file");
             return Err(file_error(self.path(), problem));
         }
@@ -145,6 +149,8 @@ impl Writer {
             ("cu_num", row.target.cu_num.to_string()),
             ("libtype", row.kernel.libtype.to_string()),
             ("kernelId", kernel_id(&entry.name).to_string()),
+            ("solidx", kernel_id(&entry.name).to_string()),
+            ("w_scale_block", USUAL_SCALE_BLOCK.into()),
             ("splitK", entry.split_k.to_string()),
             ("ksplit", entry.split_k.to_string()),
             ("block_m", entry.block_m.to_string()),
@@ -160,11 +166,12 @@ impl Writer {
             ("tflops", rate(row.problem.flops() / us / 1e6)),
             ("bw", rate(row.bytes / us / 1e3)),
             ("errRatio", decimal(row.err_ratio, 4)),
+            ("err_ratio", decimal(row.err_ratio, 4)),
             ("err1", percent(row.err1)),
             ("err2", percent(row.err_ratio)),
             ("_tag", if row.fallback { "fallback" } else { "" }.into()),
         ];
-        cells.extend(Key::from(&row.problem).cells());
+        cells.extend(Key::from(&row.problem).spelled_cells());
         Ok(cells)
     }
 }

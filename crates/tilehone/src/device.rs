@@ -104,6 +104,7 @@ impl Device {
         spec.validate()?;
         let (backend, catalog) = (&*self.backend, self.backend.catalog());
         let call = Call {
+            is_optional: false,
             problem: spec.problem(),
             slow_path: catalog.slow_path(spec),
             suits: &|kernel| catalog.suits(spec, kernel),

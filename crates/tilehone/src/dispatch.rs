@@ -5,7 +5,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use tilehone_core::{Backend, Error, Kernel, Plan, Problem, Result, Target};
-use tilehone_tables::{Key, Lookup, Recorder, Step, Tables};
+use tilehone_tables::{Key, Lookup, Recorder, Step, Tables, needs_row};
 
 use crate::plan::{Choice, Dispatched};
 use crate::settings::Settings;
@@ -17,6 +17,8 @@ type Planner<'a> = &'a dyn Fn(&Kernel) -> Result<Box<dyn Plan>>;
 /// What dispatch needs to know of a call.
 pub(crate) struct Call<'a> {
     pub problem: Problem,
+    /// Whether having no tuned row is no miss, even if the problem [`needs_row`].
+    pub is_optional: bool,
     /// See [`Catalog::slow_path`](tilehone_core::Catalog::slow_path).
     pub slow_path: Option<&'static str>,
     /// See [`Catalog::suits`](tilehone_core::Catalog::suits).
@@ -28,6 +30,8 @@ pub(crate) struct Dispatcher {
     settings: Settings,
     recorder: Option<Recorder>,
     counters: Arc<Counters>,
+    /// The same counts, for the calls whose rows are optional.
+    optional_counters: Arc<Counters>,
     reported: Seen<(Problem, Step)>,
     /// The problems, at the token counts to tune, whose misses have had a warning.
     missed: Seen<Problem>,
@@ -38,10 +42,12 @@ pub(crate) struct Dispatcher {
 
 impl Dispatcher {
     pub(crate) fn new(settings: Settings) -> Self {
+        let counters = Counters::default();
         Self {
             recorder: settings.record.clone().map(Recorder::new),
             settings,
-            counters: Arc::default(),
+            optional_counters: Arc::new(counters.for_optional_rows()),
+            counters: Arc::new(counters),
             reported: Seen::new(),
             missed: Seen::new(),
             slow: Seen::new(),
@@ -84,11 +90,12 @@ impl Dispatcher {
         }
 
         let reason = || self.reason(target, problem, &found, &search.refusals);
+        let is_optional = call.is_optional || !needs_row(problem);
         let is_only_slow = call.slow_path.is_some() && choice.step.is_tuned();
         if !is_only_slow && self.reported.is_new((*problem, choice.step)) {
             self.report(target, problem, &choice, &reason);
         }
-        if self.settings.strict && !choice.step.is_tuned() {
+        if self.settings.strict && !choice.step.is_tuned() && !is_optional {
             return Err(Error::Untuned(format!(
                 "TILEHONE_STRICT is set, and {problem} is not tuned on {target} (lookup step: {}){}; \
                  run with TILEHONE_RECORD=DIR, and then `tilehone tune -i DIR`",
@@ -103,7 +110,8 @@ impl Dispatcher {
                 tracing::warn!("{problem} takes a slower path than rows are tuned on, and counts as untuned: {why}");
             }
         }
-        Ok(Dispatched { plan, choice, counters: Some(Arc::clone(&self.counters)) })
+        let counters = if is_optional { &self.optional_counters } else { &self.counters };
+        Ok(Dispatched { plan, choice, counters: Some(Arc::clone(counters)) })
     }
 
     /// A table may name a kernel that this version lacks, or one that was never valid for its row.
@@ -140,7 +148,7 @@ impl Dispatcher {
         let tune_at = problem.tokens().next_power_of_two();
         if choice.step.is_tuned() {
             tracing::info!("tuned {}", line());
-        } else if self.missed.is_new(problem.with_tokens(tune_at)) {
+        } else if needs_row(problem) && self.missed.is_new(problem.with_tokens(tune_at)) {
             tracing::warn!("untuned {} tune_at={tune_at}", line());
             if let Some(recorder) = &self.recorder
                 && let Err(error) = recorder.record(self.tables(), target, problem)

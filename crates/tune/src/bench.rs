@@ -1,6 +1,6 @@
 //! Times the dispatched kernel beside the default and any others.
 
-use tilehone_core::{Backend, Error, Kernel, Limits, Plan, Problem, Result};
+use tilehone_core::{Backend, Error, Kernel, Limits, Place, Plan, Problem, Result};
 use tilehone_tables::Step;
 
 use crate::plan::{Dispatch, Served, compile_all, default_plan, stages};
@@ -59,6 +59,7 @@ pub fn bench(
             Ok(Field { dispatched: dispatch.plan(spec)?, default: default_plan(backend, spec)?, named })
         });
         for ((index, problem), field) in stage.into_iter().zip(fields) {
+            let limits = limits_for(problem, backend.place(), limits);
             match field.and_then(|field| race(&mut testbed, problem, &field, limits)) {
                 Err(Error::Device(why)) => return Err(Error::Device(format!("{problem}: {why}"))),
                 result => results.push((index, result)),
@@ -92,4 +93,14 @@ fn race(testbed: &mut Testbed<'_>, problem: &Problem, field: &Field, limits: Lim
         named: named.collect(),
         floor_us: f64::max(bytes / limits.bytes_per_us, problem.flops() / limits.flops_per_us),
     })
+}
+
+/// The device's limits for `problem`. A GPU multiplies 16-bit values at half the rate of 8-bit ones.
+fn limits_for(problem: &Problem, place: Place, limits: Limits) -> Limits {
+    let is_16_bit = match problem {
+        Problem::Gemm(gemm) => gemm.token_scheme(false).is_none(),
+        Problem::Moe(moe) => moe.activations.scheme().is_none(),
+    };
+    let share = if is_16_bit && place != Place::Host { 0.5 } else { 1.0 };
+    Limits { flops_per_us: share * limits.flops_per_us, ..limits }
 }

@@ -13,7 +13,7 @@ use super::backend::open_operators;
 use super::columns::{ProblemRows, count, decimal, geometric_mean};
 use super::progress::{Progress, note_elapsed};
 use crate::Answer;
-use crate::options::{DeviceOption, TablesOption};
+use crate::options::{DeviceOption, TablesOption, WeightsOption};
 use crate::output::{self, Format};
 
 #[derive(Args)]
@@ -28,6 +28,8 @@ pub struct Bench {
     #[arg(long)]
     preshuffle: bool,
     #[command(flatten)]
+    weights: WeightsOption,
+    #[command(flatten)]
     tables: TablesOption,
     #[command(flatten)]
     device: DeviceOption,
@@ -39,7 +41,7 @@ pub struct Bench {
 impl Bench {
     pub fn run(self) -> Result<Answer> {
         let start = Instant::now();
-        let listed = shapes::read_problems(&self.input, self.preshuffle)?;
+        let listed = shapes::read_problems_as(&self.input, self.preshuffle, self.weights.weights)?;
         let problems: Vec<Problem> = listed.iter().map(|&(problem, _)| problem).collect();
         let tables = Tables::load(&[])?.with(&self.tables.tables, self.preshuffle)?;
         let device = open_operators(self.device.device, &tables)?;

@@ -198,12 +198,13 @@ impl Sources<'_> {
         let kernel = kernel.ok_or_else(|| Error::Unsupported(format!("no kernel can run {problem} on {target}")))?;
         let entry = kernels.catalog.entry(&kernel.name);
         let cell = |column: &str| match column {
-            "M" | "token" => found.row.map_or(json!("miss"), |row| json!(row.problem.tokens())),
+            "M" | "m" | "token" => found.row.map_or(json!("miss"), |row| json!(row.problem.tokens())),
             "padded_token" => json!(key.tokens()),
             "kernelName" | "kernelName1" => json!(kernel.name),
             "kernelName2" => json!(kernel.name2),
             "libtype" => json!(kernel.libtype.name()),
-            "kernelId" => json!(tilehone_core::kernel_id(&kernel.name)),
+            "default_libtype" => json!(found.row.is_none().then(|| kernel.libtype.name())),
+            "kernelId" | "solidx" => json!(tilehone_core::kernel_id(&kernel.name)),
             "splitK" | "ksplit" => json!(entry.as_ref().map(|entry| entry.split_k)),
             "block_m" => json!(entry.as_ref().map(|entry| entry.block_m)),
             "run_1stage" => json!(u8::from(kernel.name2.is_none())),

@@ -6,6 +6,8 @@ use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use tilehone_core::{Error, Result};
 use tilehone_tables::{Family, Key};
 
+const INT4: [&str; 2] = ["int4", "i4"];
+
 /// The cells that were given, by their flags' names.
 pub struct QueryFlags(BTreeMap<String, String>);
 
@@ -52,15 +54,19 @@ fn help(column: &str) -> &'static str {
         "M" | "token" => "Tokens",
         "N" => "Outputs per token",
         "K" => "Inputs per token",
+        "B" => "Matrices in a batch",
+        "bias" => "Whether a 16-bit GEMM has one; only AITER keys on it [default: 0]",
+        "outdtype" => "A 16-bit GEMM's result; only AITER keys on it [default: --dtype]",
+        "scaleAB" | "bpreshuffle" => "Only AITER runs a 16-bit GEMM with this [default: 0]",
         "model_dim" => "The hidden size",
         "inter_dim" => "An expert's width",
         "expert" => "Local experts",
         "topk" => "Experts per token",
-        "act_type" => "silu, gelu or swiglu [default: silu]",
+        "act_type" => "silu, gelu, gelu_tanh, swiglu or situv2 [default: silu]",
         "dtype" => "bf16 or fp16 [default: bf16]",
-        "q_dtype_a" => "fp8, fp4 or bf16 [default: that of the weights]",
-        "q_dtype_w" => "fp8 or fp4 [default: fp8]",
-        "q_type" => "per_1x128 or per_1x32 [default: per_1x32 for fp4 weights, else per_1x128]",
+        "q_dtype_a" => "fp8, fp4 or bf16 [default: that of the weights; --dtype for int4 and NVFP4]",
+        "q_dtype_w" => "fp8, fp4, int4 or bf16 [default: fp8]",
+        "q_type" => "per_1x128, per_1x32, per_1x16 (NVFP4), per_Token or No [default: the usual one for the weights]",
         "use_g1u1" => "Whether experts are gated [default: 1]",
         "doweight_stage1" => "Whether routing weights apply before the activation [default: 0]",
         _ => "",
@@ -103,15 +109,19 @@ impl QueryFlags {
             "dtype" => Some("bf16"),
             "outdtype" => self.cell("dtype"),
             "q-dtype-w" => Some("fp8"),
+            "q-dtype-a" if self.has("q-dtype-w", &INT4) || self.has("q-type", &["1x16"]) => self.cell("dtype"),
             "q-dtype-a" => self.cell("q-dtype-w"),
-            "q-type" => Some(if self.cell("q-dtype-w").is_some_and(is_fp4) { "per_1x32" } else { "per_1x128" }),
+            "q-type" if self.has("q-dtype-w", &INT4) || self.has("q-dtype-w", &["fp4", "float4"]) => Some("per_1x32"),
+            "q-type" if self.has("q-dtype-w", &["16"]) => Some("No"),
+            "q-type" => Some("per_1x128"),
             "use-g1u1" => Some("1"),
             "doweight-stage1" | "bias" | "scaleab" | "bpreshuffle" => Some("0"),
             _ => None,
         })
     }
-}
 
-fn is_fp4(dtype: &str) -> bool {
-    ["fp4", "float4"].iter().any(|name| dtype.to_ascii_lowercase().contains(name))
+    /// Whether the flag was given, with one of these pieces in its value.
+    fn has(&self, name: &str, pieces: &[&str]) -> bool {
+        self.0.get(name).is_some_and(|cell| pieces.iter().any(|piece| cell.to_ascii_lowercase().contains(piece)))
+    }
 }

@@ -12,7 +12,7 @@ use tilehone_core::{Result, Target};
 
 use self::merged::{ByTokens, Merged};
 pub use self::row::Row;
-use self::row::USUAL_SCALE_BLOCK;
+pub(crate) use self::row::USUAL_SCALE_BLOCK;
 pub use self::rules::{Rules, Step, default_libtype, padded_tokens};
 pub(crate) use self::rules::{is_reachable, number_after};
 use crate::discover::{MODEL_FOLDER, is_base_file};
@@ -142,8 +142,8 @@ impl Tables {
     pub fn nearest(&self, target: &Target, key: &Key, expert_mask: bool) -> Option<NearMiss> {
         let wanted = self.rules.key_sought(key, expert_mask)?;
         let wanted = if key.family().is_moe() { wanted.with_tokens(padded_tokens(key.tokens())) } else { wanted };
-        let is_block_scale = |family| matches!(family, Family::Blockscale | Family::BlockscalePreshuffled);
-        let is_kin = |family| family == key.family() || (is_block_scale(family) && is_block_scale(key.family()));
+        let is_kin =
+            |family: Family| family == key.family() || (family.is_block_scale() && key.family().is_block_scale());
         let kin = self.families.iter().filter(|(family, _)| is_kin(**family));
         let rows = kin.flat_map(|(_, rows)| rows.near_index().nearest(target, &wanted, Offer::Neighbours));
         NearMiss::among(target, &wanted, rows)

@@ -8,7 +8,7 @@ use crate::cell::same_name;
 use crate::{Key, Origin, TableRow, csv_line};
 
 /// The `w_scale_block` of a row that has none.
-pub(super) const USUAL_SCALE_BLOCK: &str = "128x128";
+pub(crate) const USUAL_SCALE_BLOCK: &str = "128x128";
 
 /// A row for an AMD GPU.
 #[derive(Debug, Clone, PartialEq)]

@@ -80,7 +80,7 @@ fn header_fault(sheet: &Sheet, family: Family) -> Option<String> {
     })
 }
 
-fn required_columns(family: Family) -> Vec<&'static str> {
+pub(super) fn required_columns(family: Family) -> Vec<&'static str> {
     use Family::{A8w8Preshuffled, Bf16, Blockscale, BlockscalePreshuffled, Fhmoe, Fmoe, MxscaleBatched};
 
     let mut columns = [family.key_columns(), family.kernel_columns()].concat();

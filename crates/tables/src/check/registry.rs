@@ -61,7 +61,7 @@ impl<'a> Registry<'a> {
         let Some(ids) = names.get(name).or_else(|| names.get(flydsl_stem(name)?)) else {
             return Some((Rule::UnknownKernel, format!("{REGISTRY_FILE} has no {libtype} kernel {}", quoted(name))));
         };
-        id_fault(name, integer(id)?, ids)
+        id_fault(name, "kernelId", integer(id)?, ids)
     }
 
     /// Whether `registry.csv` lists the names of this kernel's libtype.
@@ -103,9 +103,9 @@ fn flydsl_stem(name: &str) -> Option<&str> {
     is_listed_so.then_some(stem)
 }
 
-fn id_fault(name: &str, id: i64, ids: &[i64]) -> Option<Fault> {
+fn id_fault(name: &str, column: &str, id: i64, ids: &[i64]) -> Option<Fault> {
     let known = ids.first().filter(|_| !ids.contains(&id))?;
-    Some((Rule::KernelIdMismatch, format!("kernelId is {id}, but the registry has {} as {known}", quoted(name))))
+    Some((Rule::KernelIdMismatch, format!("{column} is {id}, but the registry has {} as {known}", quoted(name))))
 }
 
 fn check_ours(catalog: &dyn Catalog, row: &TableRow<'_>, faults: &mut Vec<Fault>) -> std::result::Result<(), String> {
@@ -122,7 +122,10 @@ fn check_ours(catalog: &dyn Catalog, row: &TableRow<'_>, faults: &mut Vec<Fault>
             let message = format!("block_m is {block_m}, but {} has tiles of {}", quoted(name), entry.block_m);
             faults.push((Rule::BlockMMismatch, message));
         }
-        faults.extend(integer(row.get("kernelId")).and_then(|id| id_fault(name, id, &[kernel_id(name).into()])));
+        for column in ["kernelId", "solidx"] {
+            faults
+                .extend(integer(row.get(column)).and_then(|id| id_fault(name, column, id, &[kernel_id(name).into()])));
+        }
         entries.push(entry);
     }
     let Some(first) = entries.first() else { return Ok(()) };

@@ -1,5 +1,6 @@
 //! The rules that one row decides.
 
+use super::file::required_columns;
 use super::finding::{Finding, Rule};
 use super::registry::{Fault, Registry};
 use super::spelling::{self, integer};
@@ -100,7 +101,11 @@ impl<'a> RowRules<'a> {
         for ((name, &kind), cell) in names.iter().zip(&self.kinds).zip(&record.cells) {
             let is_wildcard =
                 table.family() == Family::GroupedFmoe && (cell.is_empty() || (name == "topk" && cell == "-1"));
-            if !is_wildcard
+            // Our tables add these columns to some families, and a merge fills them in for AITER's rows.
+            let is_filler = is_amd
+                && matches!((name.as_str(), cell.as_ref()), ("libtype", "") | ("cu_num", "0"))
+                && !required_columns(table.family()).contains(&name.as_str());
+            if !(is_wildcard || is_filler)
                 && let Some(expected) = spelling::fault(kind, cell, is_amd, |gfx| self.registry.catalog(gfx).is_some())
             {
                 return Err((Rule::BadValue, format!("{name} {}", must_be(cell, &expected))));

@@ -2,7 +2,7 @@
 
 use tilehone_core::Libtype;
 
-use crate::cell::{ACTIVATIONS, Kind, MAX_SIZE, QUANT_TYPES, is_torch_name};
+use crate::cell::{ACTIVATIONS, Kind, MAX_SIZE, OUR_MEMBERS, QUANT_TYPES, is_torch_name};
 
 const AMD_LIBTYPES: [&str; 10] =
     ["ck", "cktile", "asm", "flydsl", "opus", "triton", "skinny", "torch", "hipblaslt", "rocblas"];
@@ -11,7 +11,11 @@ const AMD_LIBTYPES: [&str; 10] =
 /// whether a back end of ours runs on a `gfx`.
 pub(super) fn fault(kind: Kind, cell: &str, is_amd: bool, is_our_device: impl Fn(&str) -> bool) -> Option<String> {
     let expect = |is_valid: bool, expected: &str| (!is_valid).then(|| expected.to_owned());
-    let one_of = |names: &[&str]| (!names.contains(&cell)).then(|| format!("one of {}", names.join(", ")));
+    let one_of = |names: &[&str]| {
+        let mut known = names.iter().copied().filter(|name| !(is_amd && OUR_MEMBERS.contains(name)));
+        let all = known.clone();
+        (!known.any(|name| name == cell)).then(|| format!("one of {}", Vec::from_iter(all).join(", ")))
+    };
     let is_within = |least, most| integer(cell).is_some_and(|value| (least..=most).contains(&value));
     let is_number = |cell: &str| cell.parse::<f64>().is_ok();
     match kind {

@@ -141,7 +141,7 @@ fn tables_are_found_by_name_and_read_once() {
         "model_configs/a8w8_blockscale_untuned_gemm_glm.csv",
         "model_configs/a8w8_blockscale_tuned_gemm.csv.orig",
         "model_configs/._a8w8_blockscale_tuned_gemm.csv",
-        "model_configs/a8w8_tuned_gemm_glm.csv",
+        "model_configs/a4w4_blockscale_tuned_gemm_glm.csv",
     ];
     for (index, name) in names.iter().enumerate() {
         write(folder.path(), name, gemm_text(&[line(index + 1, "wgmma_a", "9")]));

@@ -2,6 +2,7 @@
 
 mod amd;
 mod check;
+mod formats;
 mod lookup;
 mod output_files;
 mod properties;

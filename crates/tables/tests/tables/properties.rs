@@ -86,9 +86,9 @@ proptest! {
     #[test]
     fn a_problem_survives_its_spelling(
         sizes in (1..9999_usize, 1..=1024_usize, 1..=32_usize),
-        activation in select(vec![Activation::Silu, Activation::Gelu, Activation::Swiglu]),
+        activation in select(Activation::ALL.to_vec()),
         dtype in select(vec![Dtype::Bf16, Dtype::F16]),
-        weights in select(vec![WeightFormat::Fp8, WeightFormat::Mxfp4, WeightFormat::Mxfp8]),
+        weights in select(Vec::from_iter(WeightFormat::of_experts())),
         (choice, doweight_stage1) in (0..3_usize, any::<bool>()),
     ) {
         let activations = weights.activations()[choice % weights.activations().len()];

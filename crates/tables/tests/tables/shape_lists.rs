@@ -43,11 +43,12 @@ fn what_we_do_not_run_is_refused_by_name() {
     let fp8 = "torch.float8_e4m3fn";
     let cases = [
         (FP8_CELLS.replace(fp8, "torch.float8_e4m3fnuz"), "does not run FNUZ"),
-        (FP8_CELLS.replace("Silu", "Situv2"), "act_type is ActivationType.Situv2"),
-        (FP8_CELLS.replace(fp8, "torch.int4"), "does not run INT4"),
-        (FP8_CELLS.replace(fp8, "torch.bfloat16").replace("per_1x128", "No"), "does not run unquantised experts"),
+        (FP8_CELLS.replace("Silu", "No"), "act_type is ActivationType.No"),
+        (FP8_CELLS.replace(fp8, "torch.int4"), "runs INT4 experts only with per_1x32 scales"),
+        (FP8_CELLS.replace(fp8, "torch.int8"), "q_dtype_w is torch.int8"),
+        (FP8_CELLS.replace(fp8, "torch.bfloat16"), "runs bf16 experts only with No scales"),
         (FP8_CELLS.replace(",1,0", ",0,0"), "use_g1u1 is 0"),
-        (FP8_CELLS.replace("per_1x128", "per_Token"), "q_type is QuantType.per_Token"),
+        (FP8_CELLS.replace("per_1x128", "per_256x128"), "q_type is QuantType.per_256x128"),
         (FP8_CELLS.replacen(fp8, "torch.bfloat16", 1), "q_dtype_a is torch.bfloat16"),
     ];
     for (cells, expected) in cases {

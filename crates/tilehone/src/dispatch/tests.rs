@@ -1,6 +1,6 @@
 use std::fs;
 
-use tilehone_core::{Args, GemmProblem, Place, Stream, WeightLayout};
+use tilehone_core::{Args, GemmProblem, Place, Stream, WeightFormat, WeightLayout};
 
 use super::*;
 use crate::backends::open_backend;
@@ -24,7 +24,7 @@ impl Plan for Idle {
 
 /// A call at M=64 that any kernel suits and plans.
 fn call() -> Call<'static> {
-    Call { problem: gemm(64), slow_path: None, suits: &|_| true, plan: &|_| Ok(Box::new(Idle)) }
+    Call { problem: gemm(64), is_optional: false, slow_path: None, suits: &|_| true, plan: &|_| Ok(Box::new(Idle)) }
 }
 
 /// The CPU, with three of its kernels, best first.
@@ -133,6 +133,26 @@ fn strict_mode_refuses_whatever_would_run_untuned_and_says_why() {
     };
     assert!(refusal(512, &[]).contains("M is 64, not 512"));
     assert!(refusal(64, &[&bench.kernels[1], &bench.kernels[2]]).contains("cannot run this call: it takes no bias"));
+}
+
+#[test]
+fn a_call_whose_row_is_optional_is_no_miss() {
+    let (bench, folder) = (Bench::new(), tempfile::tempdir().unwrap());
+    let dispatcher =
+        Dispatcher::new(Settings { strict: true, record: Some(folder.path().into()), ..Settings::default() });
+    let is_served = |weights, batch, is_optional| {
+        let problem =
+            Problem::Gemm(GemmProblem { weights, batch, ..GemmProblem::fp8(4, 384, 640, WeightLayout::Plain) });
+        let planned = dispatcher.plan(&*bench.backend, &Call { problem, is_optional, ..call() });
+        planned.map(|planned| planned.counters.unwrap().add(planned.choice.step)).is_ok()
+    };
+    assert!(is_served(WeightFormat::Unquantized, 1, false) && is_served(WeightFormat::Unquantized, 8, false));
+    assert!(is_served(WeightFormat::Fp8, 2, false));
+    assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    assert!(!is_served(WeightFormat::Fp8Channel, 1, false) && is_served(WeightFormat::Fp8Channel, 1, true));
+    assert!(folder.path().join("a8w8_untuned_gemm.csv").exists());
+    let stats = dispatcher.counters().read();
+    assert_eq!((stats[Step::Default], stats.untuned()), (4, 0));
 }
 
 #[test]

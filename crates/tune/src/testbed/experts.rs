@@ -1,34 +1,41 @@
 //! Random experts.
 
 use tilehone_core::{
-    Backend, Buffer, ExpertLayout, ExpertShape, ExpertWeights, Mem, MoeProblem, MoeSpec, Random, Result, Stream,
-    WeightFormat,
+    Backend, Buffer, ExpertLayout, ExpertShape, ExpertWeights, Holds, Mem, MoeProblem, MoeSpec, Random, Result, Stream,
 };
 
-use super::operands::{CODE_DEVIATION, random};
+use super::operands::{CODE_DEVIATION, mem_or_empty, random, random_unless_empty};
 
 /// The gating function and the routing weights shrink the result by about this much, which the down matrix undoes.
 const DOWN_GAIN: f32 = 4.0;
+/// The deviation of a matrix before its global scale, which keeps NVFP4's scales well inside e4m3's range.
+const UNSCALED_DEVIATION: f32 = 100.0;
 
 /// The codes and scales of a stack of matrices.
 pub(super) struct Stack {
     pub codes: Buffer,
-    pub scales: Buffer,
+    pub scales: Option<Buffer>,
+    pub global_scales: Option<Buffer>,
 }
 
 impl Stack {
     /// Random weights whose product with values of unit size has about the size `gain`.
     fn new(
         backend: &dyn Backend,
-        format: WeightFormat,
+        shape: ExpertShape,
         [count, rows, columns]: [usize; 3],
         gain: f32,
         seed: u64,
     ) -> Result<Self> {
-        let [codes, scales] = Random::quantized(format.scheme(), CODE_DEVIATION, gain / (columns as f32).sqrt());
+        let (scheme, deviation) = (shape.scheme(), gain / (columns as f32).sqrt());
+        let global = if shape.format.has_global_scale() { deviation / UNSCALED_DEVIATION } else { 1.0 };
+        let [codes, scales] = Random::quantized(scheme, CODE_DEVIATION, deviation / global);
+        let (global_scales, global_bytes) =
+            (Random::Uniform(0.5 * global, 1.5 * global), count * shape.element_bytes(Holds::GlobalScales));
         Ok(Self {
-            codes: random(backend, count * rows * format.row_bytes(columns), codes, seed)?,
-            scales: random(backend, count * format.scale_bytes(rows, columns), scales, seed + 1)?,
+            codes: random(backend, count * rows * scheme.row_bytes(columns), codes, seed)?,
+            scales: random_unless_empty(backend, count * scheme.scale_bytes(rows, columns), scales, seed + 1)?,
+            global_scales: random_unless_empty(backend, global_bytes, global_scales, seed + 2)?,
         })
     }
 }
@@ -42,20 +49,24 @@ pub(super) struct MoeWeights {
 }
 
 fn unpacked<'a>(shape: ExpertShape, gate_up: &'a Stack, down: &'a Stack) -> ExpertWeights<'a> {
-    let (w1, w1_scale, w2, w2_scale) = (gate_up.codes.mem(), gate_up.scales.mem(), down.codes.mem(), down.scales.mem());
-    ExpertWeights::plain(shape, [w1, w2, w1_scale, w2_scale])
+    let tensors = [gate_up.codes.mem(), down.codes.mem(), mem_or_empty(&gate_up.scales), mem_or_empty(&down.scales)];
+    ExpertWeights {
+        w1_global_scale: gate_up.global_scales.as_ref().map(Buffer::mem),
+        w2_global_scale: down.global_scales.as_ref().map(Buffer::mem),
+        ..ExpertWeights::plain(shape, tensors)
+    }
 }
 
 impl MoeWeights {
     pub fn new(backend: &dyn Backend, shape: ExpertShape) -> Result<Self> {
-        let ExpertShape { expert, model_dim, inter_dim, format, .. } = shape;
-        Self::with_down(backend, shape, Stack::new(backend, format, [expert, model_dim, inter_dim], DOWN_GAIN, 20)?)
+        let ExpertShape { expert, model_dim, inter_dim, .. } = shape;
+        Self::with_down(backend, shape, Stack::new(backend, shape, [expert, model_dim, inter_dim], DOWN_GAIN, 20)?)
     }
 
     /// The same gate and up matrices as [`MoeWeights::new`] makes, with these down matrices.
     pub fn with_down(backend: &dyn Backend, shape: ExpertShape, down: Stack) -> Result<Self> {
-        let ExpertShape { expert, model_dim, inter_dim, format, .. } = shape;
-        let gate_up = Stack::new(backend, format, [2 * expert, inter_dim, model_dim], 1.0, 10)?;
+        let ExpertShape { expert, model_dim, inter_dim, .. } = shape;
+        let gate_up = Stack::new(backend, shape, [2 * expert, inter_dim, model_dim], 1.0, 10)?;
         let weights = unpacked(shape, &gate_up, &down);
         let layout = backend.expert_layout(Stream::DEFAULT, &weights)?;
         let mut packed = backend.alloc(layout.bytes)?;

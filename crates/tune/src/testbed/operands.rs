@@ -70,6 +70,20 @@ pub(super) fn random(backend: &dyn Backend, bytes: usize, values: Random, seed: 
     Ok(buffer)
 }
 
+/// As [`random`], for an operand that some formats lack.
+pub(super) fn random_unless_empty(
+    backend: &dyn Backend,
+    bytes: usize,
+    values: Random,
+    seed: u64,
+) -> Result<Option<Buffer>> {
+    (bytes > 0).then(|| random(backend, bytes, values, seed)).transpose()
+}
+
+pub(super) fn mem_or_empty(buffer: &Option<Buffer>) -> Mem<'_> {
+    buffer.as_ref().map_or(Mem::Host(&[]), Buffer::mem)
+}
+
 pub(super) fn download(backend: &dyn Backend, from: Mem<'_>) -> Result<Vec<u8>> {
     let mut bytes = vec![0; from.len()];
     backend.download(from, &mut bytes)?;

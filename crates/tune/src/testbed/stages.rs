@@ -63,11 +63,18 @@ pub(super) fn errors(backend: &dyn Backend, problem: MoeProblem, kernel: &Kernel
 
 /// A down matrix whose row `r` picks column `first + r` of the intermediate.
 fn copying(backend: &dyn Backend, shape: ExpertShape, first: usize) -> Result<Stack> {
-    let (scheme, (code_bytes, scale_bytes)) = (shape.format.scheme(), shape.down_bytes());
-    let (bits, one) = (scheme.element.describe().bits, scheme.scale.encode(1.0));
-    let mut codes = vec![0_u8; code_bytes];
+    let (scheme, (code_bytes, scale_bytes)) = (shape.scheme(), shape.down_bytes());
+    let (bits, [zero, one]) = (scheme.element.describe().bits, [0.0, 1.0].map(|value| scheme.element.encode(value)));
+    // Only INT4's zero has bits that are set.
+    let mut codes = vec![zero as u8 * 0x11; code_bytes];
     for (row, column) in codes.chunks_mut(scheme.row_bytes(shape.inter_dim)).zip(first..shape.inter_dim) {
-        row[column * bits / 8] = (scheme.element.encode(1.0) as u8) << (column * bits % 8);
+        let change = ((zero ^ one) << (column * bits % 8)).to_le_bytes();
+        row[column * bits / 8..].iter_mut().zip(change).for_each(|(byte, change)| *byte ^= change);
     }
-    Ok(Stack { codes: upload(backend, &codes)?, scales: upload(backend, &one.repeat(scale_bytes / one.len()))? })
+    let scales: Vec<u8> = scheme.scale.encode(1.0).into_iter().cycle().take(scale_bytes).collect();
+    Ok(Stack {
+        codes: upload(backend, &codes)?,
+        scales: (!scales.is_empty()).then(|| upload(backend, &scales)).transpose()?,
+        global_scales: shape.format.has_global_scale().then(|| upload(backend, &[1.0_f32])).transpose()?,
+    })
 }

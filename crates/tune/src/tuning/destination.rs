@@ -94,7 +94,7 @@ pub fn table_name(list: &Path, family: Family) -> String {
     }
     let is_generic = |word: &str| {
         let generic = ["", "untuned", "tuned", "gemm", "fmoe", "moe", "a8w8", "blockscale", "bpreshuffle", "shapes"];
-        generic.contains(&word.to_ascii_lowercase().as_str())
+        generic.into_iter().chain(family.name().split('_')).any(|generic| generic.eq_ignore_ascii_case(word))
     };
     let stem = stem.replace("untuned", "_");
     let words = stem.trim_start_matches('.').split('_').filter(|word| !is_generic(word));
@@ -115,6 +115,7 @@ mod tests {
             ("a8w8_blockscale_untuned_gemm_glm5.2.csv", "a8w8_blockscale_tuned_gemm_glm5.2.csv"),
             ("a8w8_blockscale_untuned_gemm_glm5.2.csv", "glm5.2_a8w8_blockscale_bpreshuffle_tuned_gemm.csv"),
             ("kimi_tp2_untuned_fmoe.csv", "kimi_tp2_tuned_fmoe.csv"),
+            ("llama70B_untuned_gemm_bf16.csv", "llama70B_bf16_tuned_gemm.csv"),
             ("myuntuned.CSV", "my_tuned_fmoe.csv"),
             ("shapes.csv", "tuned_fmoe.csv"),
         ] {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tilehone_core::{Catalog, Error, Problem, Result, Target};
+use tilehone_core::{Catalog, Error, Problem, Result, Target, WeightFormat};
 use tilehone_tables::{Origin, shapes};
 
 use crate::job::Settings;
@@ -21,6 +21,8 @@ pub struct Request {
     pub journal: Option<PathBuf>,
     /// Whether GEMM shapes are of pre-shuffled weights.
     pub preshuffle: bool,
+    /// The format of every shape's weights, in place of what the lists say.
+    pub weights: Option<WeightFormat>,
     /// Whether only the last shape of the input is wanted.
     pub last: bool,
     /// Whether every operator's shapes get a fallback row, as routed ones always do.
@@ -50,7 +52,7 @@ impl Request {
         }
         let name = self.output.as_deref().filter(|output| !output.is_dir()).and_then(Path::file_name);
         let names_preshuffled = name.is_some_and(|name| name.to_string_lossy().contains("bpreshuffle"));
-        let mut listed = shapes::read_problems(&self.inputs, self.preshuffle || names_preshuffled)?;
+        let mut listed = shapes::read_problems_as(&self.inputs, self.preshuffle || names_preshuffled, self.weights)?;
         if self.last {
             listed.drain(..listed.len().saturating_sub(1));
         }

@@ -7,7 +7,7 @@ use clap::builder::BoolishValueParser;
 use tilehone_core::{Error, Libtype, Result};
 use tilehone_tune::{Request, Settings};
 
-use crate::options::TablesOption;
+use crate::options::{TablesOption, WeightsOption};
 use crate::output::Format;
 
 const COMPARING: &str = "Comparing";
@@ -36,6 +36,8 @@ pub struct Tune {
     /// Tune the pre-shuffled GEMM family
     #[arg(long)]
     pub preshuffle: bool,
+    #[command(flatten)]
+    weights: WeightsOption,
     /// Give GEMM shapes a fallback row too, as MoE shapes always get
     #[arg(long)]
     pub fallback: bool,
@@ -133,6 +135,7 @@ impl Tune {
             output: self.output.clone(),
             journal: self.profile_file.clone(),
             preshuffle: self.preshuffle,
+            weights: self.weights.weights,
             last: self.last,
             fallback: self.fallback,
             retune: self.all,

@@ -1,17 +1,14 @@
-//! A problem of any family, as tables spell it, and its translation to and from the problems that we run.
+//! A problem of any family, as tables spell it.
+
+mod problem;
 
 use std::fmt;
 
-use tilehone_core::{
-    Activation, ActivationFormat, Dtype, Element, Error, GemmProblem, MoeProblem, Problem, Result, Target,
-    WeightFormat, WeightLayout,
-};
+use tilehone_core::{Element, Error, Result, Target};
 
 use crate::Family;
 use crate::cell::{self, Kind};
 
-const BF16: &str = "torch.bfloat16";
-const F16: &str = "torch.float16";
 pub(crate) const FP8: &str = Element::E4m3.describe().aiter_dtype;
 pub(crate) const FNUZ: &str = "torch.float8_e4m3fnuz";
 
@@ -25,7 +22,7 @@ pub(crate) fn is_ours(target: &Target) -> bool {
     !is_amd(target) && !target.gfx.is_empty()
 }
 
-/// The key columns of a row, less the target. Unlike a [`Problem`], it can be of any family and format.
+/// The key columns of a row, less the target. Unlike a [`Problem`](tilehone_core::Problem), it can be of any family and format.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Key {
     family: Family,
@@ -181,82 +178,6 @@ impl Key {
         }
         (flops > 0.0).then_some(flops)
     }
-
-    /// The problem that we run for this key. The error says why there is none.
-    pub fn problem(&self) -> Result<Problem> {
-        let size = |column| self.size(column).unwrap_or(0);
-        let gemm = |layout| Problem::Gemm(GemmProblem::fp8(self.tokens, size("N"), size("K"), layout));
-        let problem = match self.family {
-            Family::Blockscale => gemm(WeightLayout::Plain),
-            Family::BlockscalePreshuffled => gemm(WeightLayout::Preshuffled),
-            Family::Fmoe => Problem::Moe(self.moe().map_err(Error::Unsupported)?),
-            other => {
-                let runs = "it runs FP8 block-scale GEMM and fused MoE";
-                return Err(Error::Unsupported(format!("tilehone has no kernels for the {other} family; {runs}")));
-            }
-        };
-        problem.validate().map(|()| problem)
-    }
-
-    fn moe(&self) -> std::result::Result<MoeProblem, String> {
-        let cell = |column| self.get(column).unwrap_or_default();
-        let size = |column| self.size(column).unwrap_or(0);
-        let refuse = |column, reason: &str| format!("{column} is {}, but tilehone {reason}", cell(column));
-        if let Some(column) = ["q_dtype_w", "q_dtype_a"].into_iter().find(|column| cell(column) == FNUZ) {
-            return Err(refuse(column, &format!("does not run FNUZ, the FP8 of AMD's gfx942; it runs {FP8}")));
-        }
-        if cell("use_g1u1") == "0" {
-            return Err(refuse("use_g1u1", "runs only gated experts, with use_g1u1=1"));
-        }
-        let is_gate = |activation: &Activation| cell("act_type") == format!("ActivationType.{activation:?}");
-        let activation = Activation::ALL.into_iter().find(is_gate);
-        let activation = activation.ok_or_else(|| refuse("act_type", "runs only Silu, Gelu and Swiglu"))?;
-        let dtype = match cell("dtype") {
-            BF16 => Dtype::Bf16,
-            F16 => Dtype::F16,
-            _ => return Err(refuse("dtype", &format!("runs only {BF16} and {F16}"))),
-        };
-        let weights = weight_format(cell("q_dtype_w"), cell("q_type")).map_err(|(column, why)| refuse(column, &why))?;
-        let is_named = |format: &&ActivationFormat| match format {
-            ActivationFormat::Unquantized => matches!(cell("q_dtype_a"), BF16 | F16),
-            &&other => activation_dtype(other, dtype) == cell("q_dtype_a"),
-        };
-        let Some(&activations) = weights.activations().iter().find(is_named) else {
-            let names: Vec<_> = weights.activations().iter().map(|&format| activation_dtype(format, dtype)).collect();
-            return Err(refuse("q_dtype_a", &format!("runs these weights only with {}", names.join(" or "))));
-        };
-        Ok(MoeProblem {
-            token: self.tokens,
-            model_dim: size("model_dim"),
-            inter_dim: size("inter_dim"),
-            expert: size("expert"),
-            topk: size("topk"),
-            activation,
-            dtype,
-            activations,
-            weights,
-            doweight_stage1: cell("doweight_stage1") == "1",
-        })
-    }
-}
-
-/// The format that AITER spells so, or else the column that we cannot run and why.
-fn weight_format(dtype: &str, quant_type: &str) -> std::result::Result<WeightFormat, (&'static str, String)> {
-    let Some(element) = Element::ALL.into_iter().find(|element| element.describe().aiter_dtype == dtype) else {
-        let known = Element::ALL.map(|element| element.describe().aiter_dtype).join(" or ");
-        let why = match dtype {
-            BF16 | F16 | "torch.float32" => "does not run unquantised experts".into(),
-            "torch.int4" => "does not run INT4 experts".into(),
-            _ => format!("runs only experts in {known}"),
-        };
-        return Err(("q_dtype_w", why));
-    };
-    let formats = || WeightFormat::ALL.into_iter().filter(|format| format.scheme().element == element);
-    let group = quant_type.strip_prefix("QuantType.").unwrap_or_default();
-    formats().find(|format| format.describe().aiter_quant_types.contains(&group)).ok_or_else(|| {
-        let groups: Vec<_> = formats().map(|format| format.describe().aiter_quant_types[0]).collect();
-        ("q_type", format!("runs {} experts only with {} scales", element.describe().label, groups.join(" or ")))
-    })
 }
 
 fn bits(dtype: &str) -> u32 {
@@ -267,38 +188,6 @@ fn bits(dtype: &str) -> u32 {
         8
     } else {
         16
-    }
-}
-
-const fn dtype_name(dtype: Dtype) -> &'static str {
-    match dtype {
-        Dtype::Bf16 => BF16,
-        Dtype::F16 => F16,
-        Dtype::F32 => "torch.float32",
-    }
-}
-
-fn activation_dtype(format: ActivationFormat, dtype: Dtype) -> &'static str {
-    format.scheme().map_or(dtype_name(dtype), |scheme| scheme.element.describe().aiter_dtype)
-}
-
-impl From<&Problem> for Key {
-    fn from(problem: &Problem) -> Self {
-        let shape = match problem {
-            Problem::Gemm(gemm) => format!(",{},{},", gemm.n, gemm.k),
-            Problem::Moe(moe) => {
-                let format = moe.weights.describe();
-                let (weights, scales) = (format.scheme.element.describe().aiter_dtype, format.aiter_quant_types[0]);
-                let MoeProblem { model_dim, inter_dim, expert, topk, activation, .. } = moe;
-                let (dtype, activations) = (dtype_name(moe.dtype), activation_dtype(moe.activations, moe.dtype));
-                format!(
-                    ",{model_dim},{inter_dim},{expert},{topk},ActivationType.{activation:?},{dtype},{activations},\
-                     {weights},QuantType.{scales},1,{},",
-                    u8::from(moe.doweight_stage1)
-                )
-            }
-        };
-        Self { family: Family::of(problem), shape, tokens: problem.tokens() }
     }
 }
 
