@@ -7,7 +7,9 @@ pub fn header() -> String {
         let forms = [
             wrapper("e4m3", width, false),
             wrapper("e4m3", width, true),
+            wrapper("bf16", width, false),
             wrapper("bf16", width, true),
+            wrapper("f16", width, false),
             wrapper("f16", width, true),
         ];
         format!("template <> struct Wgmma<{width}> {{\n{}}};\n", forms.concat())
@@ -24,8 +26,9 @@ fn wrapper(element: &str, width: usize, a_in_registers: bool) -> String {
     } else {
         ("u64", format!("%{}", count + 2), "\"l\"(a)".into())
     };
-    // The 16-bit forms also ask whether B is transposed.
-    let (k, transposed) = if element == "e4m3" { (32, "") } else { (16, ", 0") };
+    // The 16-bit forms also ask whether each operand in shared memory is transposed.
+    let (k, transposed) =
+        if element == "e4m3" { (32, "") } else { (16, if a_in_registers { ", 0" } else { ", 0, 0" }) };
     format!(
         "static INLINE void {element}(float* d, {a_type} a, u64 b, int add) {{ asm volatile(\"{{.reg .pred p; \
          setp.ne.b32 p, %{count}, 0; wgmma.mma_async.sync.aligned.m64n{width}k{k}.f32.{element}.{element} \
