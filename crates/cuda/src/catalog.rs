@@ -5,7 +5,6 @@ use std::sync::LazyLock;
 use tilehone_core::{Candidate, Catalog, Entry, GemmInput, Kernel, Libtype, Problem, Result, Spec, Target, kernel_id};
 
 use crate::chip::Chip;
-use crate::formats::Panels;
 use crate::runtime::Source;
 use crate::runtime::cache::Cache;
 use crate::{gemm, harness, moe, quantize};
@@ -66,7 +65,7 @@ impl Catalog for CudaCatalog {
 
     fn slow_path(&self, call: &Spec) -> Option<&'static str> {
         let Spec::Moe(call) = call else { return None };
-        let is_slow = moe::pack::panels_of(&call.layout).is_ok_and(|panels| panels != Panels::fastest(panels.format));
+        let is_slow = moe::pack::panels_of(&call.layout).is_ok_and(|panels| !panels.is_fastest());
         is_slow.then_some("the weights' scales vary too much along a row to be folded, so the MMAs are 16-bit")
     }
 

@@ -1,4 +1,5 @@
-// The decoder of e4m3 codes, for FP8 and MXFP8 experts. Every decoder defines the names that this one does.
+// The decoder of e4m3 codes, for FP8 and MXFP8 experts. Every decoder defines the names that this one does, but
+// only those for E8M0 scales need all of `Packing`.
 // Folding divides a row's codes by its factor, so they then need no scales.
 #pragma once
 #include "panel.cuh"
@@ -34,7 +35,7 @@ struct Codes {
   }
 };
 
-// What pack.cu needs to know of the codes.
+// What packing needs to know of the codes.
 struct Packing {
   static constexpr u32 MAGNITUDES = 0x7f7f7f7f;  // the bits of a word that are not signs
   static constexpr int BINADES = 0;              // how far below its row's largest scale a folded group may stay

@@ -27,6 +27,17 @@ INLINE u32 multiply_pairs(int type, u32 a, u32 b) {
   else asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
+INLINE u32 fma_pairs(int type, u32 a, u32 b, u32 c) {
+  if (type == BF16) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+// One half of a pair, twice. The instruction that uses it does this for nothing.
+INLINE u32 both_halves(u32 pair, int half) {
+  if (half) asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(pair));
+  else asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {l, l};}" : "+r"(pair));
+  return pair;
+}
 
 INLINE float min_or_nan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

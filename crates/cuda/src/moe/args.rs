@@ -9,12 +9,18 @@ kernel_enum! {
 }
 
 kernel_struct! {
+    /// See `mask.cuh`.
+    pub struct RowMask<'a> in mask {
+        counts: Pointer<'a>, capacity: usize, first_token: usize, token_count: usize, padding: u32,
+    }
+
     /// See `prepare.cu`.
     pub struct PrepareArgs<'a> {
-        x: Pointer<'a>, ids: Pointer<'a>, filter: Pointer<'a>, weights: Pointer<'a>,
+        x: Pointer<'a>, x_scales: Pointer<'a>, ids: Pointer<'a>, filter: Pointer<'a>, weights: Pointer<'a>,
         tokens: Pointer<'a>, token_scales: Pointer<'a>, tile_count: Pointer<'a>, tiles: Pointer<'a>,
         token_of_row: Pointer<'a>, weight_of_row: Pointer<'a>, row_of_slot: Pointer<'a>,
         counters: Pointer<'a>, sorter_counts: Pointer<'a>, panels: Pointer<'a>,
+        mask: RowMask<'a>, row_stride: usize, block_stride: usize, expert_stride: usize,
         token_count: usize, columns: usize, blocks: usize, topk: usize, experts: usize,
         filter_kind: Filter, filter_len: usize,
         tile_shift: u32, granule: usize, sorters: usize, counter_count: usize,
@@ -26,12 +32,19 @@ kernel_struct! {
         panels: Pointer<'a>, factors: Pointer<'a>, bias: Pointer<'a>, tokens: Pointer<'a>, token_scales: Pointer<'a>,
         tile_count: Pointer<'a>, tiles: Pointer<'a>, token_of_row: Pointer<'a>, weight_of_row: Pointer<'a>,
         out: Pointer<'a>, out_scales: Pointer<'a>, partials: Pointer<'a>, counters: Pointer<'a>, tickets: Pointer<'a>,
-        row_tiles: usize, blocks: usize, limit: f32, alpha: f32, up_offset: f32, expert_tiles: usize, plane_rows: usize,
+        row_tiles: usize, blocks: usize, limit: f32, alpha: f32, up_offset: f32, beta: f32, linear_beta: f32,
+        expert_tiles: usize, plane_rows: usize,
     }
 
     /// See `rescale.cu`.
     pub struct RescaleArgs<'a> {
-        codes: Pointer<'a>, scales: Pointer<'a>, rows: usize, blocks: usize, row_pitch: usize, block_pitch: usize,
+        codes: Pointer<'a>, scales: Pointer<'a>, mask: RowMask<'a>,
+        rows: usize, blocks: usize, row_pitch: usize, block_pitch: usize,
+    }
+
+    /// See `unmask.cu`.
+    pub struct UnmaskArgs<'a> {
+        results: Pointer<'a>, out: Pointer<'a>, mask: RowMask<'a>, out_chunks: usize, out_pitch: usize,
     }
 
     /// See `combine.cu`.

@@ -1,12 +1,13 @@
 //! The MoE kernels' names, and the sources and geometries that they spell.
 
+use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use tilehone_core::{
-    Activation, ActivationFormat, Dtype, Entry, Error, Kernel, Libtype, MoeProblem, MoeSpec, Result, Role,
+    Activation, ActivationFormat, Dtype, Entry, Error, Kernel, Libtype, MoeProblem, MoeSpec, Result, Role, Variant,
 };
 
-use super::args::{CombineArgs, GemmArgs, PrepareArgs, RescaleArgs};
+use super::args::{CombineArgs, GemmArgs, PrepareArgs, RescaleArgs, UnmaskArgs};
 use super::pack;
 use super::scheme::Scheme;
 use crate::chip::{Chip, SHARED_LIMIT};
@@ -88,8 +89,10 @@ impl Config {
         const EXCHANGE_PITCH: usize = 272;
         const ITEM_BYTES: usize = 48;
         const BARRIER_BYTES: usize = 8;
-        // The first GEMM passes up to 32 tokens between its warps through two buffers, which a counter follows.
-        let finish = if self.stage == 1 { 2 * self.tokens.min(32) * EXCHANGE_PITCH + 16 } else { 0 };
+        // The first GEMM passes up to 32 tokens between its warps through two buffers.
+        let exchange = if self.stage == 1 { 2 * self.tokens.min(32) * EXCHANGE_PITCH } else { 0 };
+        // A GEMM that may split K counts the parts that have arrived.
+        let finish = exchange + if self.stage == 1 || self.tokens <= 32 { 16 } else { 0 };
         let token_scales = 4 * self.tokens.next_multiple_of(16);
         let (stage_scales, row_scales) = match self.form(scheme) {
             Form::Mma => return finish,
@@ -97,7 +100,8 @@ impl Config {
             // Room for the four f32 scales of a panel follows those of the tokens.
             Form::Swapped | Form::Unswapped => (token_scales + 16, 0),
         };
-        let stage = scheme.panels.bytes() + self.tokens * scheme.block_bytes() + stage_scales + 3 * BARRIER_BYTES;
+        let operands = (scheme.panels.bytes() + self.tokens * scheme.block_bytes()) / scheme.stages_per_block();
+        let stage = operands + stage_scales + 3 * BARRIER_BYTES;
         let [_, row_factors] = scheme.panels.factor_bytes();
         let slot = ITEM_BYTES + row_factors + row_scales + 2 * BARRIER_BYTES + size_of::<u32>();
         stages * stage + (stages + 2) * slot + finish + self.staging_bytes(scheme)
@@ -121,7 +125,7 @@ impl Config {
         Geometry { shared_bytes, cluster, ..Geometry::new(chip.resident(cluster), threads) }
     }
 
-    fn source(&self, problem: &MoeProblem, panels: Panels) -> Source {
+    fn source(&self, problem: &MoeProblem, panels: Panels, options: Options) -> Source {
         // The second GEMM reads what the first quantised, and need not know to which format.
         let mut problem = *problem;
         if self.stage == 2 && problem.activations == ActivationFormat::Mxfp4 {
@@ -142,15 +146,18 @@ impl Config {
             .define("STAGING_BYTES", self.staging_bytes(scheme))
             .define("ROW_SCALES", self.form(scheme) == Form::RowScaled)
             .define("GELU", self.stage == 1 && problem.activation == Activation::Gelu)
-            .define("DOWEIGHT", weighing_stage(&problem) == Some(self.stage))
+            .define("GELU_TANH", self.stage == 1 && problem.activation == Activation::GeluTanh)
+            .define("SITU", self.stage == 1 && problem.activation == Activation::Situv2)
+            .define("DOWEIGHT", weighing_stage(&problem, options.masked) == Some(self.stage))
+            .define("UE8M0", self.stage == 1 && options.ue8m0)
             .define("SHARED_BYTES", self.shared_bytes(scheme, self.stages(scheme)))
     }
 }
 
 /// The GEMM that applies the routing weights, unless the final sum does. A slot's result is stored in the operator's
-/// type, and in fp16 it could overflow though its weighted value does not.
-pub fn weighing_stage(problem: &MoeProblem) -> Option<usize> {
-    if problem.doweight_stage1 { Some(1) } else { (problem.dtype == Dtype::F16).then_some(2) }
+/// type, and in fp16 it could overflow though its weighted value does not. A masked call has no such weights.
+pub fn weighing_stage(problem: &MoeProblem, masked: bool) -> Option<usize> {
+    if problem.doweight_stage1 { Some(1) } else { (problem.dtype == Dtype::F16 && !masked).then_some(2) }
 }
 
 /// A table row's two kernels, of one libtype and one `block_m`.
@@ -160,11 +167,33 @@ pub struct Pair {
     pub down: Config,
 }
 
+/// What is compiled in besides the problem and the form of the weights.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Options {
+    pub ue8m0: bool,
+    pub fp8_input: bool,
+    pub masked: bool,
+}
+
+impl Options {
+    pub const fn of(spec: &MoeSpec) -> Self {
+        Self { ue8m0: spec.ue8m0, fp8_input: spec.x_scale_strides.is_some(), masked: spec.capacity.is_some() }
+    }
+
+    /// Those that a call of `problem` may have.
+    fn all(problem: &MoeProblem) -> impl Iterator<Item = Self> {
+        let (rounds, masks) = (MoeSpec::allows_ue8m0(problem), problem.topk == 1);
+        let all = (0..8).map(|bits| Self { ue8m0: bits & 1 > 0, fp8_input: bits & 2 > 0, masked: bits & 4 > 0 });
+        all.filter(move |options| (rounds || !options.ue8m0) && (masks || !options.masked))
+    }
+}
+
 /// The kernels of one call.
 pub struct Sources {
     pub prepare: Source,
     pub gate_up: Source,
     pub down: Source,
+    /// The sum, or a masked call's copy.
     pub combine: Source,
     /// It runs before each GEMM, in the form that needs it.
     pub rescale: Option<Source>,
@@ -196,35 +225,41 @@ impl Pair {
         Kernel { libtype: self.gate_up.libtype, name: self.gate_up.entry().name, name2: Some(self.down.entry().name) }
     }
 
-    pub fn sources(&self, problem: &MoeProblem, panels: Panels, ue8m0: bool) -> Sources {
+    pub fn sources(&self, problem: &MoeProblem, panels: Panels, options: Options) -> Sources {
+        let Options { ue8m0, fp8_input, masked } = options;
         let scheme = self.gate_up.scheme(problem, panels);
         let rescale = || Source::new::<RescaleArgs>("moe_rescale", include_str!("rescale.cu"));
+        let combine = Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
+            .define("DTYPE", problem.dtype as usize)
+            .define("TOPK", problem.topk)
+            // The kernel does not read this. It only makes a second instance, so that the plans of small tiles can
+            // give theirs another split of L1 and shared memory.
+            .define("SMALL_TILES", self.gate_up.tokens <= 32);
         Sources {
             prepare: scheme
                 .define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu")))
-                .define("UE8M0", ue8m0),
-            gate_up: self.gate_up.source(problem, panels).define("UE8M0", ue8m0),
-            down: self.down.source(problem, panels).define("UE8M0", false),
-            combine: Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
-                .define("DTYPE", problem.dtype as usize)
-                .define("TOPK", problem.topk)
-                // The kernel does not read this. It only makes a second instance, so that the plans of small tiles can
-                // give theirs another split of L1 and shared memory.
-                .define("SMALL_TILES", self.gate_up.tokens <= 32),
+                .define("UE8M0", ue8m0)
+                .define("FP8_INPUT", fp8_input)
+                .define("MASKED", masked),
+            gate_up: self.gate_up.source(problem, panels, options),
+            down: self.down.source(problem, panels, options),
+            combine: if masked { Source::new::<UnmaskArgs>("moe_unmask", include_str!("unmask.cu")) } else { combine },
             rescale: (self.gate_up.form(scheme) == Form::RowScaled).then(rescale),
         }
     }
 
     /// The kernels of packing and of a call, for whichever form packing chooses.
     pub fn all_sources(&self, problem: &MoeProblem) -> Vec<Source> {
+        let half = Variant::for_tokens(problem.weights, problem.dtype).half;
         let mut sources = Vec::new();
-        for panels in Panels::all(problem.weights) {
-            sources.extend(self.sources(problem, panels, false).iter().cloned().chain([pack::source(panels)]));
-            if MoeSpec::allows_ue8m0(problem) {
-                let Sources { prepare, gate_up, .. } = self.sources(problem, panels, true);
-                sources.extend([prepare, gate_up]);
+        for panels in Panels::all(problem.weights).filter(|panels| panels.variant.half == half) {
+            sources.push(pack::source(panels));
+            for options in Options::all(problem) {
+                sources.extend(self.sources(problem, panels, options).iter().cloned());
             }
         }
+        let mut seen = HashSet::new();
+        sources.retain(|source| seen.insert(source.id()));
         sources
     }
 }

@@ -14,6 +14,7 @@ fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
     let width = (rows + 6.0).max(config.tokens as f64 / 4.0).min(config.tokens as f64) * scheme.terms() as f64;
     match config.form(scheme) {
         Form::Mma => 4000.0 + 150.0 * rows,
+        Form::Unswapped if scheme.wide() => 1250.0 + 1100.0 * ((rows - 56.0) / 16.0).clamp(0.0, 1.0),
         Form::Unswapped => 1100.0 + 600.0 * ((rows - 56.0) / 16.0).clamp(0.0, 1.0),
         Form::RowScaled => 780.0 + 7.5 * width,
         Form::Swapped if scheme.wide() => 900.0 + 14.0 * width,

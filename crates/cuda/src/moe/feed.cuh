@@ -29,7 +29,7 @@ INLINE void share_ticket(u32& ticket, Ring& mail) {
 }
 
 INLINE void load_weights(const Args& args) {
-  constexpr u32 TICKET_LEAD = 3;  // blocks before an item's end, which hide the ticket's round trip
+  constexpr u32 TICKET_LEAD = 3;  // stages before an item's end, which hide the ticket's round trip
   const u32 base = shared_base(), rank = blockIdx.x % RANKS;
   Schedule schedule(args);
   Ring ring, mail;
@@ -43,18 +43,19 @@ INLINE void load_weights(const Args& args) {
     // Weights that no other item reads need not stay in L2.
     const u64 policy = l2_policy(item.tile.tiles() <= RANKS);
     const u64 slab = item.slab(args), first = slab * args.blocks + item.first_block;
-    ROLLED_FOR (u32 block = 0; block < item.blocks; block++, ring.next(STAGES)) {
+    const u32 steps = item.blocks * STAGES_PER_BLOCK;
+    ROLLED_FOR (u32 step = 0; step < steps; step++, ring.next(STAGES)) {
       const u32 full = base + FULL_AT + 8 * ring.stage, scales = base + SCALES_AT + ring.stage * SCALE_BYTES;
       barrier_wait(base + EMPTY_AT + 8 * ring.stage, ring.phase ^ 1);
-      barrier_expect(full, PANEL_BYTES + (BLOCK_SCALES ? 16 : block == 0 ? 1024 : 0));
-      const u32 to = base + PANELS_AT + ring.stage * PANEL_BYTES, half = rank * (PANEL_BYTES / 2);
-      const u8* from = args.panels + (first + block) * PANEL_BYTES;
-      if (item.shares_weights()) load_run_in_pair(to + half, from + half, PANEL_BYTES / 2, full, policy);
-      else load_run(to, from, PANEL_BYTES, full, policy);
+      barrier_expect(full, WEIGHT_BYTES + (BLOCK_SCALES ? 16 : step == 0 ? 1024 : 0));
+      const u32 to = base + PANELS_AT + ring.stage * WEIGHT_BYTES, half = rank * (WEIGHT_BYTES / 2);
+      const u8* from = args.panels + (first * STAGES_PER_BLOCK + step) * WEIGHT_BYTES;
+      if (item.shares_weights()) load_run_in_pair(to + half, from + half, WEIGHT_BYTES / 2, full, policy);
+      else load_run(to, from, WEIGHT_BYTES, full, policy);
       if (BLOCK_SCALES)
-        load_run(scales + TOKEN_SCALE_BYTES, args.factors + (first + block) * 4, 16, full, l2_policy(false));
-      else if (block == 0) load_run(slot + FACTORS_AT, args.factors + slab * 256, 1024, full, policy);
-      if (schedule.wants_ticket() && rank == 0 && block + TICKET_LEAD == max(item.blocks, TICKET_LEAD))
+        load_run(scales + TOKEN_SCALE_BYTES, args.factors + (first + step) * 4, 16, full, l2_policy(false));
+      else if (step == 0) load_run(slot + FACTORS_AT, args.factors + slab * 256, 1024, full, policy);
+      if (schedule.wants_ticket() && rank == 0 && step + TICKET_LEAD == max(steps, TICKET_LEAD))
         schedule.next_ticket() = atomicAdd(args.tickets, 1);
     }
     if (RANKS > 1 && schedule.wants_ticket()) share_ticket(schedule.next_ticket(), mail);

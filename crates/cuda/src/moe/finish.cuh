@@ -1,7 +1,7 @@
 // What a MoE GEMM's 256 math threads do with an item's sums: add its parts, activate, requantise and store.
 //
-// Macros   GELU, in place of the sigmoid forms; UE8M0, to round gate, up and SiLU to bf16; DOWEIGHT, to
-//          apply routing weights: in stage 1 before the bias, and in stage 2 after it.
+// Macros   GELU, GELU_TANH or SITU, in place of the plain sigmoid forms; UE8M0, to round gate, up and SiLU to bf16;
+//          DOWEIGHT, to apply routing weights: in stage 1 before the bias, and in stage 2 after it.
 #pragma once
 #include "decoder.cuh"
 #include "rows.cuh"
@@ -13,10 +13,16 @@ using Totals = float[2][ACC];
 
 // The intermediate crosses the warps through two buffers of up to 32 tokens. The pitch keeps the banks apart.
 constexpr u32 ROUND = TOKENS < 32 ? TOKENS : 32, EXCHANGE_PITCH = 272, EXCHANGE_BYTES = ROUND * EXCHANGE_PITCH;
-constexpr u32 FINISH_BYTES = STAGE == 1 ? 2 * EXCHANGE_BYTES + 16 : 0;
+constexpr u32 ARRIVED_AT = STAGE == 1 ? 2 * EXCHANGE_BYTES : 0, FINISH_BYTES = SPLITS_K ? ARRIVED_AT + 16 : 0;
 
 // A value as vLLM would store it between two of its kernels, if its roundings are asked for.
 INLINE float as_stored(float value) { return UE8M0 ? __uint_as_float(pack_pair(BF16, 0, value)) : value; }
+
+// The value, eased into the range from -bound to bound.
+INLINE float soft_cap(float value, float bound) {
+  asm("tanh.approx.f32 %0, %1;" : "=f"(value) : "f"(__fdividef(value, bound)));
+  return bound * value;
+}
 
 INLINE float activate(const Args& args, float gate, float up) {
   gate = as_stored(gate), up = as_stored(up);
@@ -24,7 +30,9 @@ INLINE float activate(const Args& args, float gate, float up) {
   if (GELU) return 0.5f * gate * (1 + erff(gate * 0.70710678f)) * up;
   // Flushing subnormals changes only sigmoids below 2^-126, and halves the instructions.
   float sigmoid = -1.44269504f * args.alpha * gate;
+  if (GELU_TANH) sigmoid *= fmaf(0.044715f * gate, gate, 1);
   asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3f800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
+  if (SITU) return soft_cap(gate, args.beta) * sigmoid * soft_cap(up, args.linear_beta);
   return as_stored(gate * sigmoid) * (up + args.up_offset);
 }
 
@@ -39,7 +47,7 @@ INLINE bool add_parts(const Args& args, const Item& item, Totals& total, u32 row
     const float* four = total[i % 2] + i / 2 * 4;
     __stcg(own + i * MATH_THREADS, make_float4(four[0], four[1], four[2], four[3]));
   }
-  u32* arrived = shared_at<u32>(finish_at + 2 * EXCHANGE_BYTES);
+  u32* arrived = shared_at<u32>(finish_at + ARRIVED_AT);
   named_sync(MATH_BARRIER, MATH_THREADS);
   if (threadIdx.x == 0)
     asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;"
@@ -48,6 +56,7 @@ INLINE bool add_parts(const Args& args, const Item& item, Totals& total, u32 row
                  : "memory");
   named_sync(MATH_BARRIER, MATH_THREADS);
   if (uniform(*arrived) != parts - 1) return false;
+  if (threadIdx.x == 0) args.counters[item.first_at] = 0;  // for the call's next GEMM
   // Eight loads are in flight at a time, from several parts if tiles are small: this is the tail of a short call.
   constexpr int LOADS = ROUND / 4, BATCH = 8 / LOADS;
   UNROLLED_FOR (int start = 0; start < ACC / 2; start += LOADS) {
@@ -159,7 +168,7 @@ class Finisher {
  public:
   // `factor` is the lane's four row factors.
   INLINE void finish(const Args& args, const Item& item, u32 warp, Totals& total, float4 factor) {
-    if (STAGE == 1 && uniform(item.parts) > 1 && !add_parts(args, item, total, uniform(item.tile.rows), AT)) return;
+    if (SPLITS_K && uniform(item.parts) > 1 && !add_parts(args, item, total, uniform(item.tile.rows), AT)) return;
     const float4 bias = biases(args, item, threadIdx.x / 4);
     if (WIDE && shortfall(MMA_TYPE) > 1)
       UNROLLED_FOR (int i = 0; i < 2 * ACC; i++) total[i % 2][i / 2] *= shortfall(MMA_TYPE);

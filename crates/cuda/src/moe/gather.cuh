@@ -44,13 +44,13 @@ INLINE void gather_tokens(const Args& args, u32 half) {
       asm volatile("" : "+r"(offsets[i]));
     }
     const u8* from = args.tokens + uniform(item.first_block) * BLOCK_BYTES;
-    ROLLED_FOR (u32 left = uniform(item.blocks); left > 0; left--, from += BLOCK_BYTES, ring.next(STAGES)) {
+    ROLLED_FOR (u32 left = stages_of(item); left > 0; left--, from += STAGE_PLANES * 128, ring.next(STAGES)) {
       if constexpr (LATER_COMPILER) asm volatile("" : "+l"(from));  // or it keeps a 64-bit address per row
       const u32 to = to_first + ring.stage * TOKEN_BYTES;
       barrier_wait(base + EMPTY_AT + 8 * ring.stage, ring.phase ^ 1);
       UNROLLED_FOR (int i = 0; i < TOKENS / 8; i++) {
         if (i % 4 == 0 && i > 0 && 8 * i >= rows) break;
-        UNROLLED_FOR (int plane = 0; plane < BLOCK_PLANES; plane++)
+        UNROLLED_FOR (int plane = 0; plane < STAGE_PLANES; plane++)
           copy_16_bytes_if(to + plane * plane_pitch(rows) + 8 * i * 128, from + offsets[i] + plane * 128, 8 * i < live);
       }
       scales.next_block(args, base, ring.stage);
@@ -67,13 +67,14 @@ INLINE void load_intermediate(const Args& args) {
   each_item(base, [&](const Item& item, u32 slot) {
     const u32 rows = uniform(item.tile.rows), bytes = rows * 128;
     const u8* from = args.tokens + uniform(item.tile.first_row) * 128;
+    if (SPLITS_K) from += uniform(item.first_block) * BLOCK_PLANES * pitch;
     ScaleCopier<32> scales(args, item, slot, lane_id());
-    ROLLED_FOR (u32 left = uniform(item.blocks); left > 0; left--, from += BLOCK_PLANES * pitch, ring.next(STAGES)) {
+    ROLLED_FOR (u32 left = stages_of(item); left > 0; left--, from += STAGE_PLANES * pitch, ring.next(STAGES)) {
       const u32 full = base + FULL_AT + 8 * ring.stage, to = base + TOKENS_AT + ring.stage * TOKEN_BYTES;
       barrier_wait(base + EMPTY_AT + 8 * ring.stage, ring.phase ^ 1);
       if (elect_one()) {
-        barrier_expect(full, BLOCK_PLANES * bytes);
-        UNROLLED_FOR (int plane = 0; plane < BLOCK_PLANES; plane++)
+        barrier_expect(full, STAGE_PLANES * bytes);
+        UNROLLED_FOR (int plane = 0; plane < STAGE_PLANES; plane++)
           load_run(to + plane * plane_pitch(rows), from + plane * pitch, bytes, full, policy);
       }
       scales.next_block(args, base, ring.stage);
@@ -87,7 +88,7 @@ INLINE void relay_tokens() {
   const u32 base = shared_base();
   Ring ring;
   each_item(base, [&](const Item& item, u32) {
-    ROLLED_FOR (u32 left = uniform(item.blocks); left > 0; left--, ring.next(STAGES)) {
+    ROLLED_FOR (u32 left = stages_of(item); left > 0; left--, ring.next(STAGES)) {
       barrier_wait(base + LANDED_AT + 8 * ring.stage, ring.phase);
       fence_async_proxy();
       barrier_arrive_if(base + FULL_AT + 8 * ring.stage, elect_one());

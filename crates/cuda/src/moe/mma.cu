@@ -5,6 +5,9 @@
 static_assert(WIDE && !PERMUTED, "tokens must be 16-bit and in their natural order");
 static_assert(FINISH_BYTES == SHARED_BYTES, "the host and the kernel disagree on shared memory");
 
+// FP8 tokens keep a scale for each block.
+constexpr bool SCALED = ACTIVATIONS == AS_FP8;
+
 extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __grid_constant__ Args args) {
   const u32 warp = warp_id(), g = lane_id() / 4, q = lane_id() % 4;
   wait_for_previous_grid();
@@ -24,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) codes[pass].load(args.panels + first * PANEL_BYTES, pass);
     ROLLED_FOR (u32 block = 0; block < item.blocks; block++) {
       u32 a[2][8][4];
-      float of_weights[2];
+      float of_weights[2] = {1, 1};
       UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
         UNROLLED_FOR (int step = 0; step < 8; step++) codes[pass].wide(MMA_TYPE, a[pass][step], step);
         if (block + 1 < item.blocks) codes[pass].load(args.panels + (first + block + 1) * PANEL_BYTES, pass);
@@ -32,17 +35,19 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
       }
       UNROLLED_FOR (int j = 0; j < TOKENS / 8; j++) {
         if (8 * j >= item.tile.rows) break;
-        const u32 run = rows[j] * args.blocks + item.first_block + block, pitch = args.plane_rows * 128;
-        const Place from = STAGE == 1 ? Place{args.tokens + u64(run) * BLOCK_BYTES}
-                                      : Place{args.tokens + (2 * block * pitch + rows[j] * 128), pitch, swizzle_of(g)};
+        const u32 k_block = item.first_block + block, run = rows[j] * args.blocks + k_block,
+                  pitch = args.plane_rows * 128;
+        const Place from = STAGE == 1
+                               ? Place{args.tokens + u64(run) * BLOCK_BYTES}
+                               : Place{args.tokens + (2 * k_block * pitch + rows[j] * 128), pitch, swizzle_of(g)};
         u32 b[16];
         UNROLLED_FOR (int i = 0; i < 4; i++) spread(b + 4 * i, from.at<uint4>(64 * q + 16 * i));
-        const float of_token = BLOCK_SCALES ? args.token_scales[run] : 1.f;
+        const float of_token = SCALED ? args.token_scales[run] : 1.f;
         UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
           float part[4] = {}, *sums = total[pass] + 4 * j;
           UNROLLED_FOR (int step = 0; step < 8; step++)
-            mma(MMA_TYPE, BLOCK_SCALES ? part : sums, a[pass][step], b[2 * step], b[2 * step + 1]);
-          if (BLOCK_SCALES)
+            mma(MMA_TYPE, SCALED ? part : sums, a[pass][step], b[2 * step], b[2 * step + 1]);
+          if (SCALED)
             UNROLLED_FOR (int e = 0; e < 2; e++) {
               const float scale = __shfl_sync(ALL_LANES, of_token, (2 * q + e) * 4) * of_weights[pass];
               sums[e] = fmaf(scale, part[e], sums[e]), sums[2 + e] = fmaf(scale, part[2 + e], sums[2 + e]);

@@ -8,6 +8,8 @@ mod plan;
 mod scheme;
 pub mod workspace;
 
+#[cfg(test)]
+pub use config::Options;
 pub use config::{Config, Pair, REGISTRY};
 pub use cost::candidates;
 pub use plan::MoePlan;
@@ -25,4 +27,6 @@ pub const HEADERS: &[(&str, &str)] = &crate::runtime::headers![
     "moe" / "rows.cuh",
     "moe" / "consumer.cuh",
     "moe" / "decoded.cuh",
+    "moe" / "mask.cuh",
+    "moe" / "pack.cuh",
 ];

@@ -1,6 +1,6 @@
 //! Packs a checkpoint's experts into the layout of `panel.cuh`.
 
-use tilehone_core::{Error, ExpertLayout, ExpertWeights, MemMut, Result, Stream};
+use tilehone_core::{Error, ExpertLayout, ExpertWeights, MemMut, Result, Scale, Stream};
 
 use crate::formats::Panels;
 use crate::runtime::args::kernel_struct;
@@ -9,18 +9,22 @@ use crate::runtime::{Context, Geometry, Pointer, Regions, Source};
 /// The bits that the kernel reports.
 const NAN_CODE: u8 = 1;
 const LOSSY: u8 = 2;
+const BAD_ZERO_POINT: u8 = 4;
 
 kernel_struct! {
     struct Args<'a> {
-        codes: Pointer<'a>, scales: Pointer<'a>, bias: Pointer<'a>,
+        codes: Pointer<'a>, scales: Pointer<'a>, zeros: Pointer<'a>, global_scales: Pointer<'a>, bias: Pointer<'a>,
         panels: Pointer<'a>, factors: Pointer<'a>, packed_bias: Pointer<'a>, findings: Pointer<'a>,
         gated: u32, rows: usize, columns: usize, tiles: usize, blocks: usize,
     }
 }
 
 pub fn source(panels: Panels) -> Source {
-    let source = Source::new::<Args>("moe_pack", include_str!("pack.cu"));
-    panels.define(source).define("NAN_CODE", NAN_CODE).define("LOSSY", LOSSY)
+    let source = match panels.scheme().scale {
+        Scale::E8m0 => Source::new::<Args>("moe_pack_mx", include_str!("pack_mx.cu")),
+        _ => Source::new::<Args>("moe_pack", include_str!("pack.cu")),
+    };
+    panels.define(source).define("NAN_CODE", NAN_CODE).define("LOSSY", LOSSY).define("BAD_ZERO_POINT", BAD_ZERO_POINT)
 }
 
 /// One GEMM's weights within the packed buffer.
@@ -59,7 +63,7 @@ pub fn panels_of(layout: &ExpertLayout) -> Result<Panels> {
     layout.shape.validate()?;
     let is_described =
         |&panels: &Panels| panels.is_folded() == layout.folded && arrange(layout, panels).1 == layout.bytes;
-    Panels::all(layout.shape.format).find(is_described).ok_or_else(|| {
+    Panels::of_variant(layout.shape.format, layout.shape.variant).find(is_described).ok_or_else(|| {
         Error::operand("packed", "was not packed for a GPU; pack the experts on the device that runs them")
     })
 }
@@ -81,22 +85,23 @@ fn pass(
     output: Output<'_>,
 ) -> Result<()> {
     let (shape, kernel) = (weights.shape, context.function(&source(panels))?);
-    let inputs = [
-        (["w1", "w1_scale", "bias1"], weights.w1, weights.w1_scale, weights.bias1, [shape.inter_dim, shape.model_dim]),
-        (["w2", "w2_scale", "bias2"], weights.w2, weights.w2_scale, weights.bias2, [shape.model_dim, shape.inter_dim]),
-    ];
-    for (index, ((names, codes, scales, bias, [rows, columns]), matrix)) in
-        inputs.into_iter().zip(arrange(&layout_of(weights, panels), panels).0).enumerate()
-    {
+    let (names, tensors) = (shape.tensors().map(|tensor| tensor.name), weights.tensors());
+    let sizes = [[shape.inter_dim, shape.model_dim], [shape.model_dim, shape.inter_dim]];
+    for (index, matrix) in arrange(&layout_of(weights, panels), panels).0.into_iter().enumerate() {
+        // The two GEMMs' tensors alternate.
+        let tensor = |kind: usize, align| context.pointer(names[2 * kind + index], tensors[2 * kind + index], align);
+        let [rows, columns] = sizes[index];
         let (packed, findings) = match output {
             Output::Findings(findings) => (None, findings.at(4 * index)),
             Output::Packed(packed) => (Some(packed), Pointer::NULL),
         };
         let within = |offset: usize| packed.map_or(Pointer::NULL, |packed| packed.at(offset));
         let args = Args {
-            codes: context.pointer(names[0], codes, 4)?,
-            scales: context.pointer(names[1], scales, shape.format.scheme().scale.describe().bytes)?,
-            bias: context.pointer(names[2], bias, 4)?,
+            codes: tensor(0, 4)?,
+            scales: tensor(1, shape.scheme().scale.describe().bytes)?,
+            bias: tensor(2, 4)?,
+            zeros: tensor(3, 1)?,
+            global_scales: tensor(4, 4)?,
             panels: within(matrix.panels),
             factors: within(matrix.factors),
             packed_bias: matrix.bias.map_or(Pointer::NULL, within),
@@ -116,17 +121,21 @@ fn pass(
 /// Measures what folding would lose, and folds unless some row would lose over 0.001.
 pub fn layout(context: &'static Context, stream: Stream, weights: &ExpertWeights<'_>) -> Result<ExpertLayout> {
     weights.check(context.place())?;
-    let (format, mut findings, mut on_device) = (weights.shape.format, [0u32; 2], context.alloc(8)?);
+    let forms = Vec::from_iter(Panels::of_variant(weights.shape.format, weights.shape.variant));
+    let (mut findings, mut on_device) = ([0u32; 2], context.alloc(8)?);
     context.upload(bytemuck::bytes_of(&findings), &on_device.mem_mut())?;
     let output = Output::Findings(context.pointer("findings", on_device.mem(), 4)?);
-    pass(context, stream, weights, Panels::fastest(format), output)?;
+    pass(context, stream, weights, forms[0], output)?;
     context.download(on_device.mem(), bytemuck::bytes_of_mut(&mut findings))?;
     let found = |bit: u8| findings.iter().position(|found| found & u32::from(bit) != 0);
     if let Some(matrix) = found(NAN_CODE) {
         let problem = "holds the byte 0x7F or 0xFF, which is NaN in e4m3fn; FNUZ weights are not supported";
         return Err(Error::operand(["w1", "w2"][matrix], problem));
     }
-    let panels = Panels::all(format).find(|panels| !panels.is_folded() || found(LOSSY).is_none());
+    if let Some(matrix) = found(BAD_ZERO_POINT) {
+        return Err(Error::operand(["w1_zero", "w2_zero"][matrix], "holds a zero point over 15; give one to a byte"));
+    }
+    let panels = forms.into_iter().find(|panels| !panels.is_folded() || found(LOSSY).is_none());
     Ok(layout_of(weights, panels.expect("every format has a form that loses nothing")))
 }
 

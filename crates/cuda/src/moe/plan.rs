@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use tilehone_core::{Activation, Args, ExpertFilter, MoeSpec, Plan, Result, Stages, Stream};
+use tilehone_core::{Activation, Args, ExpertFilter, MoeProblem, MoeSpec, Plan, Result, Stages, Stream};
 
-use super::args::{CombineArgs, Filter, GemmArgs, PrepareArgs, RescaleArgs};
-use super::config::{Pair, weighing_stage};
+use super::args::{CombineArgs, Filter, GemmArgs, PrepareArgs, RescaleArgs, RowMask, UnmaskArgs};
+use super::config::{Options, Pair, weighing_stage};
 use super::pack::{self, Matrix};
 use super::workspace::{MOST_SORTERS, Workspace};
 use crate::chip::Arch;
@@ -20,12 +20,18 @@ const COUNTING_SORTERS: usize = 16;
 /// Weights to pull into L2 during the sort: about what memory delivers before the first GEMM asks for any.
 const FETCHED_BYTES: usize = 14 << 20;
 
+/// CTAs for each SM that share out the rows of a masked call, whose number only the device knows.
+const MASKED_CTAS: usize = 4;
+
 /// One chunk's sizes, and its part of the operands.
 #[derive(Clone, Copy)]
 struct Chunk<'a> {
     tokens: usize,
     slots: usize,
     x: Pointer<'a>,
+    /// The whole call's.
+    x_scales: Pointer<'a>,
+    mask: RowMask<'a>,
     topk_weight: Pointer<'a>,
     topk_ids: Pointer<'a>,
     out: Pointer<'a>,
@@ -61,9 +67,10 @@ pub struct MoePlan {
 impl MoePlan {
     pub fn new(context: &'static Context, spec: &MoeSpec, pair: Pair) -> Result<Self> {
         let (problem, panels, tile_rows) = (&spec.problem, pack::panels_of(&spec.layout)?, pair.gate_up.tokens);
-        let (scheme, sources) = (pair.gate_up.scheme(problem, panels), pair.sources(problem, panels, spec.ue8m0));
+        let (scheme, sources) =
+            (pair.gate_up.scheme(problem, panels), pair.sources(problem, panels, Options::of(spec)));
         context.preload(&sources.iter().collect::<Vec<_>>())?;
-        let at = Workspace::new(context.chip, problem, scheme, tile_rows);
+        let at = Workspace::new(context.chip, &MoeProblem { token: spec.rows(), ..*problem }, scheme, tile_rows);
         let [gate_up, down] = pack::arrange(&spec.layout, panels).0;
         let small = |source| context.function(source)?.beside_big_kernels();
         Ok(Self {
@@ -93,10 +100,17 @@ impl MoePlan {
         })
     }
 
+    /// Whether one of the GEMMs applies the routing weights.
+    fn gemms_weigh(&self) -> bool {
+        weighing_stage(&self.spec.problem, self.spec.capacity.is_some()).is_some()
+    }
+
     /// Sorts the slots and quantises the tokens.
     fn prepare(&self, stream: Stream, chunk: &Chunk<'_>) -> Result<()> {
         let (problem, at, base, gate_up) = (&self.spec.problem, &self.workspace, chunk.workspace, &self.gate_up.matrix);
-        let sorters = chunk.slots.div_ceil(SLOTS_PER_SORTER).min(MOST_SORTERS);
+        let is_masked = self.spec.capacity.is_some();
+        let sorters = if is_masked { 1 } else { chunk.slots.div_ceil(SLOTS_PER_SORTER).min(MOST_SORTERS) };
+        let [row_stride, block_stride, expert_stride] = self.spec.x_scale_strides.unwrap_or_default();
         let counts_first = sorters >= COUNTING_SORTERS;
         let (filter_kind, filter_len) = match self.spec.filter {
             ExpertFilter::None => (Filter::Unfiltered, 0),
@@ -112,9 +126,14 @@ impl MoePlan {
         let fetchers = fetches.div_ceil(8).min(self.context.chip.sms);
         let args = PrepareArgs {
             x: chunk.x,
+            x_scales: chunk.x_scales,
+            mask: chunk.mask,
+            row_stride,
+            block_stride,
+            expert_stride,
             ids: chunk.topk_ids,
             filter: chunk.filter,
-            weights: if weighing_stage(problem).is_some() { chunk.topk_weight } else { Pointer::NULL },
+            weights: if self.gemms_weigh() { chunk.topk_weight } else { Pointer::NULL },
             tokens: base.at(at.tokens),
             token_scales: base.at(at.token_scales),
             tile_count: base.at(at.tile_count),
@@ -148,8 +167,17 @@ impl MoePlan {
         if counts_first {
             self.prepare.launch(stream, &geometry(sorters), &[], &PrepareArgs { only_counts: 1, ..args })?;
         }
-        let quantizers = (chunk.tokens * gate_up.blocks).div_ceil(32);
+        let quantizers = if is_masked {
+            problem.expert * self.ctas_per_expert()
+        } else {
+            (chunk.tokens * gate_up.blocks).div_ceil(32)
+        };
         self.prepare.launch(stream, &geometry(sorters + fetchers + quantizers), &[], &args)
+    }
+
+    /// The CTAs that take each expert's rows in a masked call's first and last launches.
+    const fn ctas_per_expert(&self) -> usize {
+        (MASKED_CTAS * self.context.chip.sms).div_ceil(self.spec.problem.expert)
     }
 
     /// Gives each of the `rows` of a GEMM's input one scale, if its form needs that. `pitches` are the blocks from one
@@ -158,14 +186,20 @@ impl MoePlan {
         let Some(kernel) = self.rescale else { return Ok(()) };
         let [codes, scales] = gemm.input.map(|offset| chunk.workspace.at(offset));
         let [row_pitch, block_pitch] = pitches.map(|blocks| 8 * blocks);
-        let args = RescaleArgs { codes, scales, rows, blocks: gemm.matrix.blocks, row_pitch, block_pitch };
+        let args =
+            RescaleArgs { codes, scales, mask: chunk.mask, rows, blocks: gemm.matrix.blocks, row_pitch, block_pitch };
         kernel.launch(stream, &Geometry::new(rows.div_ceil(8), 256), &[], &args)
     }
 
     /// Multiplies these tiles of each expert's weight rows, as the chunk's `nth` GEMM launch.
     fn multiply(&self, stream: Stream, chunk: &Chunk<'_>, gemm: &Gemm, tiles: Range<usize>, nth: usize) -> Result<()> {
         let (problem, at, base, matrix) = (&self.spec.problem, &self.workspace, chunk.workspace, &gemm.matrix);
-        let (alpha, up_offset) = if problem.activation == Activation::Swiglu { (1.702, 1.0) } else { (1.0, 0.0) };
+        let (alpha, up_offset) = match problem.activation {
+            Activation::Swiglu => (1.702, 1.0),
+            Activation::GeluTanh => (1.595_769, 0.0),
+            Activation::Silu | Activation::Gelu | Activation::Situv2 => (1.0, 0.0),
+        };
+        let [beta, linear_beta] = self.spec.betas;
         let [panels, factors, bias] = matrix.tile_bytes.map(|bytes| chunk.weights.at(tiles.start * bytes));
         let [tokens, token_scales] = gemm.input.map(|offset| base.at(offset));
         let args = GemmArgs {
@@ -177,7 +211,7 @@ impl MoePlan {
             tile_count: base.at(at.tile_count),
             tiles: base.at(at.tiles),
             token_of_row: base.at(at.token_of_row),
-            weight_of_row: if weighing_stage(problem).is_some() { base.at(at.weight_of_row) } else { Pointer::NULL },
+            weight_of_row: if self.gemms_weigh() { base.at(at.weight_of_row) } else { Pointer::NULL },
             out: base.at(gemm.output),
             out_scales: base.at(at.intermediate_scales),
             partials: base.at(at.partials),
@@ -188,6 +222,8 @@ impl MoePlan {
             limit: self.spec.limit(),
             alpha,
             up_offset,
+            beta,
+            linear_beta,
             expert_tiles: matrix.row_tiles,
             plane_rows: chunk.slots,
         };
@@ -198,17 +234,28 @@ impl MoePlan {
     fn combine(&self, stream: Stream, chunk: &Chunk<'_>, tiles: Range<usize>) -> Result<()> {
         let (problem, at) = (&self.spec.problem, &self.workspace);
         let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
+        let (results, out) = (chunk.workspace.at(at.results), chunk.out.at(2 * columns.start));
+        let (out_chunks, out_pitch) = (columns.len() / 8, problem.model_dim / 8);
+        if self.spec.capacity.is_some() {
+            let geometry = Geometry { grid: [self.ctas_per_expert(), problem.expert], ..Geometry::new(0, 256) };
+            return self.combine.launch(
+                stream,
+                &geometry,
+                &[],
+                &UnmaskArgs { results, out, mask: chunk.mask, out_chunks, out_pitch },
+            );
+        }
         // Where there are more than enough CTAs, a warp reads its routing once for two planes.
         let planes_each = if chunk.tokens >= 8192 { 2 } else { 1 };
         let args = CombineArgs {
-            results: chunk.workspace.at(at.results),
+            results,
             row_of_slot: chunk.workspace.at(at.row_of_slot),
-            weights: if weighing_stage(problem).is_some() { Pointer::NULL } else { chunk.topk_weight },
-            out: chunk.out.at(2 * columns.start),
+            weights: if self.gemms_weigh() { Pointer::NULL } else { chunk.topk_weight },
+            out,
             token_count: chunk.tokens,
             plane_rows: chunk.slots,
-            out_chunks: columns.len() / 8,
-            out_pitch: problem.model_dim / 8,
+            out_chunks,
+            out_pitch,
             planes_each,
         };
         let warps = chunk.tokens * tiles.len().div_ceil(planes_each);
@@ -244,16 +291,22 @@ impl Plan for MoePlan {
         let (context, problem, chunk_tokens) = (self.context, &self.spec.problem, self.workspace.chunk_tokens);
         self.spec.check(args, *x_scale, context.place(), self.workspace.bytes)?;
         let filter_name = if matches!(self.spec.filter, ExpertFilter::Mask(_)) { "expert_mask" } else { "expert_map" };
-        for first in (0..problem.token).step_by(chunk_tokens) {
-            let (values_at, slots_at) = (first * problem.model_dim * 2, first * problem.topk * 4);
-            let tokens = chunk_tokens.min(problem.token - first);
+        let (ids, is_masked) = (|name| context.pointer(name, args.topk_ids, 4), self.spec.capacity.is_some());
+        let (topk_ids, counts) =
+            if is_masked { (Pointer::NULL, ids("counts")?) } else { (ids("topk_ids")?, Pointer::NULL) };
+        for first in (0..self.spec.rows()).step_by(chunk_tokens) {
+            let (values_at, slots_at) =
+                (first * problem.model_dim, if is_masked { 0 } else { first * problem.topk * 4 });
+            let (tokens, capacity) = (chunk_tokens.min(self.spec.rows() - first), self.spec.capacity.unwrap_or(0));
             let chunk = Chunk {
                 tokens,
                 slots: tokens * problem.topk,
-                x: context.pointer("x", args.x, 16)?.at(values_at),
+                x: context.pointer("x", args.x, 16)?.at(values_at * if x_scale.is_some() { 1 } else { 2 }),
+                x_scales: context.pointer("x_scale", *x_scale, 4)?,
+                mask: RowMask { counts, capacity, first_token: first, token_count: tokens, padding: 0 },
                 topk_weight: context.pointer("topk_weight", args.topk_weight, 4)?.at(slots_at),
-                topk_ids: context.pointer("topk_ids", args.topk_ids, 4)?.at(slots_at),
-                out: context.pointer("out", args.out.as_mem(), 16)?.at(values_at),
+                topk_ids: topk_ids.at(slots_at),
+                out: context.pointer("out", args.out.as_mem(), 16)?.at(2 * values_at),
                 filter: context.pointer(filter_name, args.filter, 4)?,
                 weights: context.pointer("packed", args.weights, 16)?,
                 workspace: context.pointer("workspace", args.workspace.as_mem(), 16)?,

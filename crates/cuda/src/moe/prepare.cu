@@ -1,15 +1,18 @@
 // A MoE's first launch. The first `sorters` CTAs sort slots by expert and cut them into tiles.
 // The last `fetchers` keep memory busy meanwhile, and the rest quantise tokens.
 //
+// Macros   Those of tokens.cuh; FP8_INPUT, for tokens that arrive as e4m3 with scales; MASKED, for the routing of
+//          mask.cuh, which needs no sort.
 // Order    The sort is stable, so a slot's row, and with it the order of its sums, depends on the routing alone.
 //          Each sorter places its own run of the slots, and none waits for another. So it counts all the others' too,
 //          unless they are so many that a launch of the sorters alone, with `only_counts`, has done that before.
 // PDL      Nothing is touched before the wait.
-#include "routing.cuh"
+#include "mask.cuh"
 #include "tokens.cuh"
 
 struct Args {
   const void* x;
+  const float* x_scales;  // of the whole call, with FP8_INPUT
   const int *ids, *filter;
   const float* weights;
   u8* tokens;
@@ -22,6 +25,8 @@ struct Args {
   u32* counters;       // of split K and of tickets, cleared here
   u32* sorter_counts;  // [sorter][expert], or null
   const u8* panels;    // the first GEMM's
+  RowMask mask;
+  u32 row_stride, block_stride, expert_stride;  // of `x_scales`
   u32 token_count, columns, blocks, topk, experts;
   u32 filter_kind, filter_len;
   u32 tile_shift, granule;  // log2 of a tile's most rows; and the steps in which its cost rises, a power of two
@@ -77,6 +82,7 @@ INLINE void lay_out(const Args& args, u32* counts) {
   u32 row = before, tile = before >> 32;
   for (u32 expert = first; expert < end; expert++) {
     const u32 rows = rows_of(expert), tiles = tiles_for(rows);
+    if (MASKED) row = args.mask.of_expert(expert).first;
     if (blockIdx.x == 0 && rows) {
       // Even tiles: none is left with a few rows that cost a whole pass over the weights.
       const u32 size = tiles == 1 ? rows : min(1 << args.tile_shift, (rows - 1) / tiles + args.granule & -args.granule);
@@ -129,6 +135,14 @@ INLINE void sort(const Args& args) {
   int* local = shared_at<int>((WARPS + 2) * experts * 4);
   for (u32 i = threadIdx.x; i < (WARPS + 2) * experts; i += THREADS) counts[i] = 0;
   wait_for_previous_grid();
+  if (blockIdx.x == 0)
+    for (u32 i = threadIdx.x; i < args.counter_count; i += THREADS) args.counters[i] = 0;
+  if (MASKED) {
+    for (u32 expert = threadIdx.x; expert < experts; expert += THREADS)
+      counts[expert] = args.mask.of_expert(expert).rows;
+    __syncthreads();
+    return lay_out(args, counts);
+  }
 
   auto id_of = [&](u32 slot, u32 end) -> u32 { return slot < end ? args.ids[slot] : NO_EXPERT; };
   auto expert_of = [&](u32 id) { return local_expert(args, local, id); };
@@ -141,8 +155,6 @@ INLINE void sort(const Args& args) {
     }
   };
   u32 id = id_of(own + lane, own_end);
-  if (blockIdx.x == 0)
-    for (u32 i = threadIdx.x; i < args.counter_count; i += THREADS) args.counters[i] = 0;
   if (args.filter_kind != UNFILTERED) read_filter(args, local);
   __syncthreads();
   count.operator()<8>(1 + warp, own + lane, own_end, 32);
@@ -177,7 +189,8 @@ INLINE void fetch_ahead(const Args& args, u32 fetcher) {
   const u32 slots = args.token_count * args.topk, index = threadIdx.x * args.fetchers + fetcher;
   const u32 panel = u64(index) * args.expert_panels / args.fetches;
   wait_for_previous_grid();
-  const u32 id = index < args.fetches ? args.ids[index % slots] : NO_EXPERT;
+  auto if_in_use = [&](u32 expert) { return args.mask.of_expert(expert).rows ? expert : NO_EXPERT; };
+  const u32 id = index >= args.fetches ? NO_EXPERT : MASKED ? if_in_use(index % args.experts) : args.ids[index % slots];
   if (args.filter_kind != UNFILTERED) read_filter(args, shared_at<int>(0)), __syncthreads();
   const u32 expert = local_expert(args, shared_at<int>(0), id);
   if (expert >= args.experts) return;
@@ -187,15 +200,55 @@ INLINE void fetch_ahead(const Args& args, u32 fetcher) {
 #endif
 }
 
+INLINE float given_scale(const Args& args, u32 token, u32 block) {
+  const u32 row = args.mask.first_token + token, expert = MASKED ? row / args.mask.capacity : 0;
+  const u64 of_row = u64(expert) * args.expert_stride + u64(row - expert * args.mask.capacity) * args.row_stride;
+  return args.x_scales[of_row + u64(block) * args.block_stride];
+}
+
+// Brings one block of a token to the form that the MMAs take. Eight lanes share it, and the whole warp calls.
+INLINE void quantize(const Args& args, u32 token, u32 block, bool live) {
+  const u32 run = token * args.blocks + block;
+  const u64 at = u64(token) * args.columns + block * 128;
+  const int count = live ? args.columns - block * 128 : 0;
+  constexpr bool AS_GIVEN = FP8_INPUT && ACTIVATIONS == AS_FP8;
+  const float scale = FP8_INPUT && live ? given_scale(args, token, block) : 1;
+  Values v;
+  if (FP8_INPUT) {
+    UNROLLED_FOR (int i = 0; i < 8; i++) {
+      const int first = i / 2 * 32 + threadIdx.x % 8 * 4;
+      const u32 codes = first < count ? static_cast<const u32*>(args.x)[(at + first) / 4] : 0;
+      float2 pair = unpack_pair(F16, widen_e4m3_small(codes, i % 2));
+      pair.x *= 256, pair.y *= 256;
+      if (!AS_GIVEN) pair = unpack_pair(DTYPE, pack_pair(DTYPE, pair.x * scale, pair.y * scale));
+      v[i / 2][i % 2 * 2] = pair.x, v[i / 2][i % 2 * 2 + 1] = pair.y;
+    }
+  } else {
+    load_values<DTYPE>(v, args.x, at, count, true);
+  }
+  store_block<AS_GIVEN>(v, live, {args.tokens + u64(run) * BLOCK_BYTES}, args.token_scales + run, AS_GIVEN ? scale : 1);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, 5) kernel(const __grid_constant__ Args args) {
   admit_next_grid();
   if (blockIdx.x < args.sorters) return sort(args);
   if (gridDim.x - blockIdx.x <= args.fetchers) return fetch_ahead(args, gridDim.x - 1 - blockIdx.x);
-  const u32 run = (blockIdx.x - args.sorters) * 32 + threadIdx.x / 8, token = run / args.blocks,
-            column = run % args.blocks * 128;
-  const bool live = token < args.token_count;
-  wait_for_previous_grid();
-  Values v;
-  load_values<DTYPE>(v, args.x, u64(token) * args.columns + column, live ? args.columns - column : 0, true);
-  store_block(v, live, {args.tokens + u64(run) * BLOCK_BYTES}, args.token_scales + run);
+  const u32 cta = blockIdx.x - args.sorters;
+  if (MASKED) {
+    // Each expert has as many CTAs, however many of its rows are in use.
+    const u32 stride = (gridDim.x - args.sorters - args.fetchers) / args.experts * 32;
+    wait_for_previous_grid();
+    const Span span = args.mask.of_expert(cta % args.experts);
+    ROLLED_FOR (u32 first = cta / args.experts * 32; first < span.rows * args.blocks; first += stride) {
+      const u32 run = first + threadIdx.x / 8, token = span.first + run / args.blocks;
+      const bool live = run < span.rows * args.blocks;
+      if (live) args.token_of_row[token] = token;
+      quantize(args, token, run % args.blocks, live);
+      __syncwarp();
+    }
+  } else {
+    const u32 run = cta * 32 + threadIdx.x / 8, token = run / args.blocks, block = run % args.blocks;
+    wait_for_previous_grid();
+    quantize(args, token, block, token < args.token_count);
+  }
 }

@@ -3,11 +3,13 @@
 //
 // Wide tiles of 4-bit weights need this: loading a scale per token and block would take longer than their MMAs.
 // A warp takes a row.
+#include "mask.cuh"
 #include "numbers.cuh"
 
 struct Args {
   uint4* codes;
   float* scales;
+  RowMask mask;
   u32 rows, blocks;
   u32 row_pitch, block_pitch;  // of the codes, in chunks of 16 bytes
 };
@@ -18,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(256) kernel(const __grid_constant__
   float* scales = args.scales + row * args.blocks;
   uint4* codes = args.codes + row * args.row_pitch + lane % 8;
   wait_for_previous_grid();
-  if (row >= args.rows) return;
+  if (row >= args.rows || (args.mask.counts && !args.mask.has(row))) return;
   u32 bits = 0;  // as integers, so that a NaN wins
   for (u32 block = lane; block < args.blocks; block += 32) bits = max(bits, __float_as_uint(scales[block]));
   const float top = __uint_as_float(__reduce_max_sync(ALL_LANES, bits));

@@ -5,7 +5,8 @@
 // Tickets decide only where an item runs, and so change no bit. In the first GEMM, items that would make a partial last
 // round are instead cut along K into equal runs, which go first, so that every SM streams weights to the end however
 // few the tokens. The second GEMM's items are too short to hide the atomic's latency, so it draws each ticket one item
-// ahead. With small tiles, memory sets the pace of every SM alike, and it deals the items round robin instead.
+// ahead. With small tiles, memory sets the pace of every SM alike, and it deals the items round robin instead. It then
+// cuts up a partial round as well, if experts are wide enough for that to pay.
 //
 // With RANKS = 2, a cluster takes two items at a time, in step. Two tiles of one expert take the same weights, which
 // then leave L2 once for both; a tile with no partner takes two tiles of weights. Their number must be even.
@@ -29,9 +30,12 @@ struct Args {
   u32 *counters, *tickets;
   u32 row_tiles, blocks;          // tiles of weight rows that this launch takes from each expert, and K blocks
   float limit, alpha, up_offset;  // of gate * sigmoid(alpha * gate) * (up + up_offset)
+  float beta, linear_beta;        // of Situv2
   u32 expert_tiles;               // all the tiles that an expert has
   u32 plane_rows;
 };
+
+constexpr bool SPLITS_K = STAGE == 1 || TOKENS <= 32;
 
 struct alignas(16) Item {
   Tile tile;
@@ -46,6 +50,7 @@ struct alignas(16) Item {
 // Counts a cluster as one CTA, and its items as one.
 class Schedule {
   static constexpr u32 MOST_PARTS = 8;  // the last CTA to finish reads them all
+  static constexpr u32 SPLIT_COST = 6;  // the K blocks that take as long as adding up parts does
   const Args& args;
   const u32 cta = blockIdx.x / RANKS, ctas = gridDim.x / RANKS, rank = blockIdx.x % RANKS;
   const u32 per_tile = args.row_tiles / RANKS;
@@ -63,17 +68,19 @@ class Schedule {
     if (index < whole) coming = load_fresh(args.tiles + index / per_tile);
   }
 
- public:
-  INLINE Schedule(const Args& args) : args(args), whole(load_fresh(args.tile_count) * per_tile) {
-    if (STAGE == 2) {
-      read_ahead(cta);
-      return;
-    }
+  INLINE void split_last_round() {
     u32 rest = whole % ctas;
+    if (STAGE == 2 && args.blocks * (ctas - rest) < SPLIT_COST * ctas) return;
     // Too few to give every SM a share: the last full round is cut up with them.
     if (TOKENS <= 32 && rest > 0 && rest < whole && rest * MOST_PARTS < ctas) rest += ctas;
     whole -= rest, units = rest * args.blocks, sharers = min(ctas, rest * min(MOST_PARTS, args.blocks));
     if (cta < sharers) unit = cta * units / sharers, unit_end = (cta + 1) * units / sharers;
+  }
+
+ public:
+  INLINE Schedule(const Args& args) : args(args), whole(load_fresh(args.tile_count) * per_tile) {
+    if (SPLITS_K) split_last_round();
+    if (STAGE == 2) read_ahead(cta);
   }
 
   // Whether a ticket is due during the current item. If none is given, items go round robin.
@@ -82,7 +89,8 @@ class Schedule {
 
   INLINE bool next(Item& item) {
     u32 index = STAGE == 1 ? ticket + ctas : coming_index;
-    if (unit < unit_end) {
+    const bool is_shared = SPLITS_K && unit < unit_end;
+    if (is_shared) {
       const u32 shared_item = unit / args.blocks, start = shared_item * args.blocks, first = owner(start);
       index = whole + shared_item;
       item.first_block = unit - start, item.blocks = min(unit_end, start + args.blocks) - unit;
@@ -95,9 +103,9 @@ class Schedule {
       item.first_block = 0, item.blocks = args.blocks, item.parts = 1, item.part_at = item.first_at = 0;
       ticket += ctas, drawing = whole > STAGE * ctas;
     }
-    item.tile = STAGE == 2 ? coming : load_fresh(args.tiles + index / per_tile);
+    item.tile = STAGE == 2 && !is_shared ? coming : load_fresh(args.tiles + index / per_tile);
     item.row_tile = index % per_tile;
-    if (STAGE == 2) read_ahead(ticket + ctas);
+    if (STAGE == 2 && !is_shared) read_ahead(ticket + ctas);
     if (!item.shares_weights()) {
       item.row_tile = item.row_tile * RANKS + rank;
     } else {

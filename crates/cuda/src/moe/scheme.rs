@@ -23,12 +23,12 @@ impl Scheme {
     pub fn new(problem: &MoeProblem, panels: Panels, libtype: Libtype, tile_rows: usize) -> Self {
         let MoeProblem { activations, dtype, .. } = *problem;
         let in_bf16 = activations == ActivationFormat::Unquantized && dtype == Dtype::Bf16;
-        let two_terms =
-            in_bf16 && panels.is_folded() && libtype == Libtype::Wgmma && tile_rows <= MOST_ROWS_IN_TWO_TERMS;
+        let is_e4m3 = panels.scaling != Scaling::GroupScales && panels.bits() <= 8;
+        let two_terms = in_bf16 && is_e4m3 && libtype == Libtype::Wgmma && tile_rows <= MOST_ROWS_IN_TWO_TERMS;
         Self { panels, activations, dtype, libtype, two_terms }
     }
 
-    /// Whether the MMAs are 16-bit. They are for unfolded scales too, which only bf16 can hold.
+    /// Whether the MMAs are 16-bit. They always are if the decoder applies scales.
     pub fn wide(self) -> bool {
         let in_16_bits = self.activations == ActivationFormat::Unquantized && !self.two_terms;
         self.libtype == Libtype::Mma || in_16_bits || self.panels.scaling == Scaling::GroupScales
@@ -44,15 +44,20 @@ impl Scheme {
         if self.wide() { 256 } else { 128 * self.terms() }
     }
 
+    /// The stages of the ring that one K block passes through.
+    pub const fn stages_per_block(self) -> usize {
+        self.panels.bits().div_ceil(8)
+    }
+
     /// Whether `wgmma` takes the weights from registers.
     pub fn decodes(self) -> bool {
-        self.wide() || !self.panels.is_native()
+        !self.panels.is_native() || self.wide() != (self.panels.bits() == 16)
     }
 
     /// Defines the macros of `tokens.cuh`. The `mma` libtype encodes e4m3 in software on every card, so that what is
     /// tested on Hopper is what runs on sm_80.
     pub fn define_tokens(self, source: Source) -> Source {
-        let keeps_dtype = self.activations == ActivationFormat::Unquantized && self.panels.is_folded();
+        let keeps_dtype = self.activations == ActivationFormat::Unquantized && !self.panels.has_mx_scales();
         source
             .define("ACTIVATIONS", self.activations as usize)
             .define("DTYPE", self.dtype as usize)

@@ -3,7 +3,7 @@
 // them as they are, and otherwise decoded in registers.
 #include "decoded.cuh"
 
-constexpr bool DECODES = WIDE || !NATIVE;
+constexpr bool DECODES = !NATIVE || WIDE != (CODE_BITS == 16);
 static_assert(DECODES == PERMUTED && !(WIDE && BLOCK_SCALES) && (WIDE || !GROUP_SCALES), "no such scheme");
 static_assert(RANKS == 1, "descriptors here take no account of a cluster");
 static_assert(TERMS == 1 || !BIG, "the second terms follow the first at the next multiple of 8 rows");
@@ -40,6 +40,24 @@ INLINE void multiply_from_shared(Totals& total, const Consumer& consumer, Ring& 
   }
 }
 
+// 16-bit MMAs accumulate in f32, and need no scales.
+template <int WIDTH>
+INLINE void multiply_unquantized(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks) {
+  ROLLED_FOR (u32 left = blocks * STAGES_PER_BLOCK; left > 0; left--, ring.next(STAGES)) {
+    const u32 tokens = consumer.base / 16 + (TOKENS_AT + ring.stage * TOKEN_BYTES) / 16;
+    const u32 weights = consumer.base / 16 + (PANELS_AT + ring.stage * WEIGHT_BYTES) / 16 + consumer.warp / 4 * 512;
+    consumer.acquire(ring);
+    pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
+    wgmma_fence();
+    UNROLLED_FOR (int i = 0; i < 8; i++)
+      multiply_halves<WIDTH>(total[i % 2], descriptor(weights + i % 2 * 1024, i / 2), descriptor(tokens, i / 2), true);
+    wgmma_commit();
+    wgmma_wait(0);
+    pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
+    consumer.release(ring);
+  }
+}
+
 // Runs an item at the narrowest width from WIDTH up that holds its rows.
 template <int WIDTH>
 INLINE void multiply_item(Totals& total, const Consumer& consumer, Ring& ring, u32 rows, u32 blocks, u32 slot) {
@@ -48,7 +66,8 @@ INLINE void multiply_item(Totals& total, const Consumer& consumer, Ring& ring, u
   }
   UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) total[0][i] = total[1][i] = 0;
   __builtin_assume(blocks > 0);
-  if constexpr (WIDE) multiply_wide<WIDTH>(total, consumer, ring, blocks);
+  if constexpr (CODE_BITS == 16) multiply_unquantized<WIDTH>(total, consumer, ring, blocks);
+  else if constexpr (WIDE) multiply_wide<WIDTH>(total, consumer, ring, blocks);
   else if constexpr (ROW_SCALES) multiply_row_scaled<WIDTH>(total, consumer, ring, blocks, slot);
   else if constexpr (DECODES) multiply_scaled<WIDTH>(total, consumer, ring, blocks);
   else multiply_from_shared<WIDTH>(total, consumer, ring, blocks);

@@ -28,13 +28,17 @@ struct Place {
   }
 };
 
-// Quantises one block, held as in quantize.cuh, and stores it if `live`.
-INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to) {
+// Quantises one block, held as in quantize.cuh, and stores it if `live`. With AS_GIVEN, the values are those of e4m3
+// codes already, and have this `scale`.
+template <bool AS_GIVEN = false>
+INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to, float scale = 1) {
   const u32 lane = threadIdx.x % 8;
   // Folding MXFP8 after it is encoded, four codes at a time, takes a third of the instructions.
   constexpr bool FOLDS_CODES = ACTIVATIONS == AS_MXFP8 && !WIDE;
-  float scale = 1, factors[4];
-  if constexpr (ACTIVATIONS == AS_FP8) {
+  float factors[4];
+  if constexpr (AS_GIVEN) {
+    static_assert(!AS_GIVEN || ACTIVATIONS == AS_FP8, "other activations have other scales");
+  } else if constexpr (ACTIVATIONS == AS_FP8) {
     scale = fp8_scale<UE8M0>(largest_in_eight_lanes(largest_of(v)));
     divide(v, scale);
     if (WIDE)

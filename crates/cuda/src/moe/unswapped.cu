@@ -1,12 +1,13 @@
-// Either GEMM of a MoE for experts with many rows and 8-bit weights. Tokens take wgmma's 64-row side, one warpgroup to
-// 64 of them, and weights its width, in two passes of 128. A lane then needs two token scales per block rather than 32,
-// whose loads would compete with the MMAs for shared memory.
+// Either GEMM of a MoE for experts with many rows, and weights that need no decoding. Tokens take wgmma's 64-row side,
+// one warpgroup to 64 of them, and weights its width, in two passes of 128. A lane then needs two token scales per
+// block rather than 32, whose loads would compete with the MMAs for shared memory.
 //
 // In lane 4g + q of warp i, total[pass][8w + 4h + 2r + e] is the row (w, 2q + e, pass, h) of panel.cuh times the token
 // 16i + 8r + g.
 #include "feed.cuh"
 
-static_assert(TOKENS == 128 && !WIDE && !PERMUTED && !ROW_SCALES && NATIVE && !GROUP_SCALES, "no such scheme");
+static_assert(TOKENS == 128 && WIDE == (CODE_BITS == 16) && !PERMUTED && !ROW_SCALES && NATIVE && !GROUP_SCALES,
+              "no such scheme");
 
 // A warpgroup's way through the ring. While it adds one pass to its totals, the other's MMAs run; so all else that a
 // block needs is done while its own last ones do.
@@ -21,15 +22,37 @@ struct Walker {
   INLINE void acquire(const Ring& at) {
     const u32 scales = base + SCALES_AT + at.stage * SCALE_BYTES;
     barrier_wait(base + FULL_AT + 8 * at.stage, at.phase);
+    if (WIDE) return;
     UNROLLED_FOR (int r = 0; r < 2; r++) of_tokens[r] = *shared_address<float>(scales + scales_at + scale_at(8 * r));
     if (BLOCK_SCALES) of_weights = *shared_address<float2>(scales + TOKEN_SCALE_BYTES);
   }
 
-  // Multiplies the acquired stage and, if there is `more`, acquires the next. An item's first block sets the totals.
+  // Multiplies the acquired stage and, if there is `more`, acquires the next. An item's first stage sets the totals.
   template <bool OPENS>
-  INLINE void multiply_block(Totals& total, bool more) {
+  INLINE void multiply_stage(Totals& total, bool more) {
     const u32 tokens = descriptor_address(base) + (TOKENS_AT + ring.stage * TOKEN_BYTES) / 16 + warp / 4 * 512;
-    const u32 weights = descriptor_address(base) + (PANELS_AT + ring.stage * PANEL_BYTES) / 16;
+    const u32 weights = descriptor_address(base) + (PANELS_AT + ring.stage * WEIGHT_BYTES) / 16;
+    if constexpr (WIDE) multiply_unquantized<OPENS>(total, tokens, weights, more);
+    else multiply_scaled<OPENS>(total, tokens, weights, more);
+    ring.next(STAGES);
+  }
+
+  template <bool OPENS>
+  INLINE void multiply_unquantized(Totals& total, u32 tokens, u32 weights, bool more) {
+    pin<ACC>(total[0]), pin<ACC>(total[1]);
+    wgmma_fence();
+    UNROLLED_FOR (int i = 0; i < 8; i++)
+      multiply_halves<128>(total[i % 2], descriptor(tokens, i / 2), descriptor(weights + i % 2 * 1024, i / 2),
+                           !OPENS || i > 1);
+    wgmma_commit();
+    wgmma_wait(0);
+    pin<ACC>(total[0]), pin<ACC>(total[1]);
+    release(ring);
+    if (more) acquire(after(ring));
+  }
+
+  template <bool OPENS>
+  INLINE void multiply_scaled(Totals& total, u32 tokens, u32 weights, bool more) {
     float scales[2][2];
     UNROLLED_FOR (int i = 0; i < 4; i++)
       scales[i / 2][i % 2] = of_tokens[i % 2] * (i / 2 ? of_weights.y : of_weights.x);
@@ -50,17 +73,16 @@ struct Walker {
       }
       pin<ACC>(total[pass]);
     }
-    ring.next(STAGES);
   }
 
-  INLINE void multiply_item(Totals& total, u32 blocks) {
+  INLINE void multiply_item(Totals& total, u32 stages) {
     acquire(ring);
-    multiply_block<true>(total, blocks > 1);
-    ROLLED_FOR (u32 left = blocks - 1; left > 0; left--) multiply_block<false>(total, left > 1);
+    multiply_stage<true>(total, stages > 1);
+    ROLLED_FOR (u32 left = stages - 1; left > 0; left--) multiply_stage<false>(total, left > 1);
   }
-  INLINE void skip_item(Totals& total, u32 blocks) {
+  INLINE void skip_item(Totals& total, u32 stages) {
     UNROLLED_FOR (int i = 0; i < ACC; i++) total[0][i] = total[1][i] = 0;
-    ROLLED_FOR (; blocks > 0; blocks--, ring.next(STAGES))
+    ROLLED_FOR (; stages > 0; stages--, ring.next(STAGES))
       barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase), release(ring);
   }
 };
@@ -133,10 +155,10 @@ INLINE void store_results(const Args& args, const Item& item, u32 slot, u32 warp
 INLINE void multiply(const Args& args, u32 warp) {
   Walker walker{uniform(shared_base()), warp, held(scale_at(16 * warp + lane_id() / 4))};
   each_item(walker.base, [&](const Item& item, u32 slot) {
-    const u32 rows = uniform(item.tile.rows), blocks = uniform(item.blocks);
+    const u32 rows = uniform(item.tile.rows), stages = stages_of(item);
     Totals total;
-    if (warp / 4 * 64 < rows) walker.multiply_item(total, blocks);
-    else walker.skip_item(total, blocks);
+    if (warp / 4 * 64 < rows) walker.multiply_item(total, stages);
+    else walker.skip_item(total, stages);
     if (STAGE == 1 && uniform(item.parts) > 1 && !add_parts(args, item, total, TOKENS, FINISH_AT)) return;
     if (16 * warp >= rows) return;
     if constexpr (STAGE == 1) store_intermediate(args, item, slot, warp, total);

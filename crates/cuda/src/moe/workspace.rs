@@ -34,11 +34,11 @@ pub struct Workspace {
     pub row_of_slot: usize,
     pub intermediate: usize,
     pub intermediate_scales: usize,
-    /// The second GEMM's results. They take the place of the three regions below, which the first has done with.
+    pub partials: usize,
+    /// The second GEMM's results. They take the place of the two regions below, which the first has done with.
     pub results: usize,
     pub tokens: usize,
     pub token_scales: usize,
-    pub partials: usize,
     pub bytes: usize,
 }
 
@@ -68,11 +68,11 @@ impl Workspace {
         let [token_of_row, weight_of_row, row_of_slot] = [(); 3].map(|()| regions.take(4 * slots));
         let intermediate = regions.take(slots * inter_blocks * block_bytes);
         let intermediate_scales = regions.take(slots * inter_blocks * 4);
+        let partials = regions.take(parts * Panels::ROWS * tile_rows * 4);
         let mut second = regions;
         let results = second.take(slots * result_bytes);
         let tokens = regions.take(chunk_tokens * model_blocks * block_bytes);
         let token_scales = regions.take(chunk_tokens * model_blocks * 4);
-        let partials = regions.take(parts * Panels::ROWS * tile_rows * 4);
         Self {
             chunk_tokens,
             slice_tiles,

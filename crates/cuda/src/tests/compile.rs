@@ -3,21 +3,19 @@
 use std::collections::HashSet;
 
 use rayon::prelude::*;
-use tilehone_core::{
-    Activation, Dtype, GemmProblem, Libtype, MoeProblem, MoeSpec, Problem, WeightFormat, WeightLayout,
-};
+use tilehone_core::{GemmProblem, Libtype, Problem, WeightLayout};
 use tilehone_tables::{Row, Tables};
 
-use super::{has_nvrtc, schemes};
+use super::has_nvrtc;
+use super::moe::moe_sources;
 use crate::chip::Arch;
-use crate::formats::Panels;
 use crate::moe::Pair;
 use crate::runtime::Source;
 use crate::runtime::args::kernel_struct;
 use crate::runtime::cache::Cache;
-use crate::{gemm, harness, moe, quantize};
+use crate::{gemm, harness, quantize};
 
-fn assert_clean(arch: Arch, sources: impl IntoIterator<Item = Source>) {
+pub fn assert_clean(arch: Arch, sources: impl IntoIterator<Item = Source>) {
     if !has_nvrtc() {
         return;
     }
@@ -35,15 +33,6 @@ fn gemm_sources(config: &gemm::Config, layout: WeightLayout) -> Vec<Source> {
     config.sources(&GemmProblem::fp8(1, 7168, 7168, layout)).unwrap_or_default()
 }
 
-fn moe_sources(pair: Pair, problem: MoeProblem) -> Vec<Source> {
-    pair.sources(&problem, Panels::fastest(problem.weights), false).iter().cloned().collect()
-}
-
-/// The options that are compiled in, all switched from the usual.
-fn with_options(problem: MoeProblem) -> MoeProblem {
-    MoeProblem { activation: Activation::Gelu, dtype: Dtype::F16, doweight_stage1: true, ..problem }
-}
-
 #[test]
 fn the_kernels_of_every_shipped_row_compile_cleanly() {
     let tables = Tables::built_in();
@@ -57,33 +46,15 @@ fn the_kernels_of_every_shipped_row_compile_cleanly() {
 }
 
 #[test]
-fn the_quantisers_the_packers_and_the_tuners_kernels_compile_cleanly() {
-    let formats = WeightFormat::ALL;
-    let packers = formats.into_iter().flat_map(Panels::all).map(moe::pack::source);
-    assert_clean(Arch::HOPPER, quantize::sources().chain(harness::sources()).chain(packers));
-}
-
-#[test]
-fn the_kernels_that_weigh_fp16_results_or_take_ue8m0_scales_compile_cleanly() {
-    let of_problem = |pair: Pair, problem: MoeProblem| {
-        let panels = Panels::fastest(problem.weights);
-        let rounding = MoeSpec::allows_ue8m0(&problem).then(|| pair.sources(&problem, panels, true));
-        rounding
-            .into_iter()
-            .flat_map(|sources| [sources.prepare, sources.gate_up])
-            .chain([pair.sources(&MoeProblem { dtype: Dtype::F16, ..problem }, panels, false).down])
-    };
-    let of_scheme = |problem| Pair::all().flat_map(move |pair| of_problem(pair, problem));
-    assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));
+fn the_quantisers_and_the_tuners_kernels_compile_cleanly() {
+    assert_clean(Arch::HOPPER, quantize::sources().chain(harness::sources()));
 }
 
 #[test]
 fn the_fallback_compiles_cleanly_for_sm_80() {
     let gemms = gemm::REGISTRY.configs.iter().filter(|config| config.entry().libtype == Libtype::Mma);
     let gemms = gemms.flat_map(|config| gemm_sources(config, WeightLayout::Plain));
-    let smallest = Pair::all().find(|pair| pair.gate_up.libtype == Libtype::Mma).unwrap();
-    let moes = schemes().into_iter().flat_map(|problem| moe_sources(smallest, problem));
-    assert_clean(Arch(80), gemms.chain(moes).chain(harness::sources()));
+    assert_clean(Arch(80), gemms.chain(harness::sources()));
 }
 
 #[test]
@@ -91,11 +62,7 @@ fn the_fallback_compiles_cleanly_for_sm_80() {
 fn every_kernel_in_the_registry_compiles_cleanly_in_every_form() {
     let layouts = [WeightLayout::Plain, WeightLayout::Preshuffled];
     let gemms = gemm::REGISTRY.configs.iter().flat_map(|config| layouts.map(|layout| gemm_sources(config, layout)));
-    let problems = schemes()
-        .into_iter()
-        .flat_map(|problem| [problem, with_options(problem), MoeProblem { dtype: Dtype::F16, ..problem }]);
-    let moes = problems.flat_map(|problem| Pair::all().map(move |pair| pair.all_sources(&problem)));
-    assert_clean(Arch::HOPPER, gemms.chain(moes).flatten());
+    assert_clean(Arch::HOPPER, gemms.flatten());
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod cache;
 mod compile;
+mod moe;
 mod planners;
 
 use std::io::Write;

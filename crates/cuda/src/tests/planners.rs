@@ -3,21 +3,18 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use tilehone_core::{
-    ActivationFormat, Dtype, ExpertLayout, ExpertShape, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem,
-    Problem, Spec, Target, Variant, WeightFormat, WeightLayout, kernel_id,
+    Dtype, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem, Spec, Target, WeightLayout,
+    kernel_id,
 };
 use tilehone_tables::Tables;
 
-use super::{chip, h100, moe, schemes};
+use super::{chip, h100, schemes};
+use crate::catalog;
 use crate::chip::SHARED_LIMIT;
-use crate::formats::Panels;
 use crate::gemm::{self, Staging, stream, tile_shapes};
-use crate::moe::pack;
-use crate::moe::workspace::Workspace;
-use crate::{catalog, moe as fused};
 
 /// Sizes from 1 to 2^bits, as likely to be small as large.
-fn size(bits: u32) -> impl Strategy<Value = usize> {
+pub fn size(bits: u32) -> impl Strategy<Value = usize> {
     (0..=bits).prop_flat_map(|bits| 1..=1usize << bits)
 }
 
@@ -28,15 +25,10 @@ fn gemm_problem() -> impl Strategy<Value = GemmProblem> {
     })
 }
 
-fn moe_problem() -> impl Strategy<Value = MoeProblem> {
+pub fn moe_problem() -> impl Strategy<Value = MoeProblem> {
     (select(schemes()), size(22), size(14), size(14), size(10), size(5)).prop_map(|(of, token, h, i, expert, topk)| {
         MoeProblem { token, model_dim: 8 * h, inter_dim: 8 * i, expert, topk, ..of }
     })
-}
-
-/// Every scheme, in every form that packing can choose.
-fn forms() -> impl Iterator<Item = (MoeProblem, Panels)> {
-    schemes().into_iter().flat_map(|problem| Panels::all(problem.weights).map(move |panels| (problem, panels)))
 }
 
 #[test]
@@ -139,55 +131,6 @@ fn every_ring_fits_shared_memory() {
     for shape in tile_shapes::SHAPES {
         assert!(shape.shared_bytes(false) <= SHARED_LIMIT, "{shape:?}");
     }
-    for (config, (problem, panels)) in
-        fused::REGISTRY.configs.iter().flat_map(|config| forms().map(move |form| (config, form)))
-    {
-        let scheme = config.scheme(&problem, panels);
-        assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");
-        assert!(config.geometry(chip(), &problem, scheme).shared_bytes <= SHARED_LIMIT);
-    }
-}
-
-#[test]
-fn only_bf16_tokens_in_small_tiles_of_folded_weights_go_in_two_terms() {
-    let terms = |problem: &MoeProblem, panels| {
-        fused::Pair::all().map(|pair| pair.gate_up.scheme(problem, panels).terms()).collect::<Vec<_>>()
-    };
-    for (problem, panels) in forms() {
-        let in_two = problem.activations == ActivationFormat::Unquantized && panels.is_folded();
-        assert_eq!(terms(&problem, panels), if in_two { [2, 2, 2, 1, 1, 1, 1] } else { [1; 7] });
-        assert_eq!(terms(&MoeProblem { dtype: Dtype::F16, ..problem }, panels), [1; 7]);
-    }
-}
-
-#[test]
-fn the_released_layouts_of_packed_experts_are_still_taken() {
-    for (format, folded, bytes) in [
-        (WeightFormat::Fp8, false, 114103808),
-        (WeightFormat::Mxfp8, true, 114554880),
-        (WeightFormat::Mxfp8, false, 118103040),
-        (WeightFormat::Mxfp4, true, 59558400),
-        (WeightFormat::Mxfp4, false, 61332480),
-    ] {
-        let shape = ExpertShape { expert: 33, model_dim: 2880, inter_dim: 360, format, variant: Variant::USUAL };
-        let layout = ExpertLayout { shape, bias1: true, bias2: true, folded, bytes };
-        assert_eq!(pack::panels_of(&layout).map(Panels::is_folded), Ok(folded), "{layout:?}");
-    }
-}
-
-#[test]
-fn packed_experts_take_at_most_a_twentieth_more_than_the_checkpoint() {
-    for (problem, panels) in forms() {
-        let glm = MoeProblem { model_dim: 6144, inter_dim: 512, expert: 257, ..problem };
-        for shape in [moe(problem.weights, problem.activations).expert_shape(), glm.expert_shape()] {
-            let bytes = pack::arrange(
-                &ExpertLayout { shape, bias1: false, bias2: false, folded: panels.is_folded(), bytes: 0 },
-                panels,
-            )
-            .1;
-            assert!(bytes * 100 <= shape.expert * shape.expert_bytes() * 105, "{shape:?}");
-        }
-    }
 }
 
 proptest! {
@@ -220,23 +163,6 @@ proptest! {
             prop_assert!(staging.bytes <= 64_000_000, "{staging:?}");
             prop_assert!(staging.chunk_rows >= problem.m || staging.chunk_rows.is_multiple_of(4));
         }
-    }
-
-    #[test]
-    fn a_moe_stays_within_2_gb_at_any_token_count(problem in moe_problem(), config in select(fused::REGISTRY.configs.clone())) {
-        let scheme = config.scheme(&problem, Panels::fastest(problem.weights));
-        let workspace = Workspace::new(chip(), &problem, scheme, config.tokens);
-        prop_assert!(workspace.bytes < 2_000_000_000, "{workspace:?}");
-        prop_assert!((1..=problem.token).contains(&workspace.chunk_tokens));
-        // A cluster takes two tiles of weights at a time, so every slice of them must be even.
-        let ranks = fused::Config { stage: 2, ..config }.ranks(&problem, scheme);
-        prop_assert_eq!([workspace.slice_tiles % ranks, problem.model_dim.div_ceil(256) % ranks], [0, 0]);
-        // Each slice's launch has a counter of its own, which the sort clears.
-        let last_counter = workspace.tickets(problem.model_dim.div_ceil(256).div_ceil(workspace.slice_tiles));
-        prop_assert!(last_counter < workspace.counters + 4 * workspace.counter_count());
-        // The results may take the place of the tokens, but never of the intermediate that they are made from.
-        let intermediate_end = workspace.intermediate_scales + workspace.chunk_tokens * problem.topk * problem.inter_dim.div_ceil(128) * 4;
-        prop_assert!(workspace.results.min(workspace.tokens) >= intermediate_end);
     }
 
     #[test]

@@ -156,14 +156,17 @@ impl<'a> ExpertWeights<'a> {
         Self { shape, w1, w2, w1_scale, w2_scale, bias1, bias2, w1_zero, w2_zero, w1_global_scale, w2_global_scale }
     }
 
+    /// Those of [`ExpertShape::tensors`] that are given.
+    pub const fn tensors(&self) -> [Option<Mem<'a>>; 10] {
+        let Self { w1, w2, w1_scale, w2_scale, bias1, bias2, w1_zero, w2_zero, .. } = *self;
+        let (first, second) = (self.w1_global_scale, self.w2_global_scale);
+        [Some(w1), Some(w2), Some(w1_scale), Some(w2_scale), bias1, bias2, w1_zero, w2_zero, first, second]
+    }
+
     /// Checks the shape, and each operand's place and size.
     pub fn check(&self, place: Place) -> Result<()> {
         self.shape.validate()?;
-        let always = [self.w1, self.w2, self.w1_scale, self.w2_scale].map(Some);
-        let others = [self.bias1, self.bias2, self.w1_zero, self.w2_zero, self.w1_global_scale, self.w2_global_scale];
-        for (TensorShape { name, holds, sizes }, given) in
-            self.shape.tensors().into_iter().zip(always.into_iter().chain(others))
-        {
+        for (TensorShape { name, holds, sizes }, given) in self.shape.tensors().into_iter().zip(self.tensors()) {
             match (given, sizes.iter().product::<usize>() * self.shape.element_bytes(holds)) {
                 (Some(given), 0) if !given.is_empty() => {
                     return Err(Error::operand(name, "was given, but these experts have none"));

@@ -1,0 +1,169 @@
+//! The MoE's kernels compile cleanly, and its rings, workspaces and packed weights have the sizes that they should.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use tilehone_core::{
+    Activation, ActivationFormat, Dtype, ExpertLayout, ExpertShape, Holds, Libtype, MoeProblem, MoeSpec, Variant,
+    WeightFormat,
+};
+
+use super::compile::assert_clean;
+use super::planners::moe_problem;
+use super::{chip, schemes};
+use crate::chip::{Arch, SHARED_LIMIT};
+use crate::formats::Panels;
+use crate::moe::workspace::Workspace;
+use crate::moe::{self as fused, Options, Pair, pack};
+use crate::runtime::Source;
+
+pub fn moe_sources(pair: Pair, problem: MoeProblem) -> Vec<Source> {
+    pair.sources(&problem, Panels::fastest(problem.weights), Options::default()).iter().cloned().collect()
+}
+
+/// The options that are compiled in, all switched from the usual.
+fn with_options(problem: MoeProblem) -> MoeProblem {
+    MoeProblem { activation: Activation::Gelu, dtype: Dtype::F16, doweight_stage1: true, ..problem }
+}
+
+/// Every scheme, in every form that packing can choose.
+fn forms() -> impl Iterator<Item = (MoeProblem, Panels)> {
+    schemes().into_iter().flat_map(|problem| Panels::all(problem.weights).map(move |panels| (problem, panels)))
+}
+
+fn pair(libtype: Libtype, tokens: usize) -> Pair {
+    Pair::all().find(|pair| (pair.gate_up.libtype, pair.gate_up.tokens) == (libtype, tokens)).unwrap()
+}
+
+#[test]
+fn the_packers_compile_cleanly() {
+    assert_clean(Arch::HOPPER, WeightFormat::of_experts().flat_map(Panels::all).map(pack::source));
+}
+
+#[test]
+fn every_scheme_compiles_cleanly_for_the_smallest_and_the_largest_tiles() {
+    let of_scheme = |problem| [8, 128].map(|tokens| moe_sources(pair(Libtype::Wgmma, tokens), problem));
+    assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme).flatten());
+}
+
+#[test]
+fn the_kernels_that_weigh_fp16_results_or_take_ue8m0_scales_compile_cleanly() {
+    let of_problem = |pair: Pair, problem: MoeProblem| {
+        let (panels, options) = (Panels::fastest(problem.weights), Options { ue8m0: true, ..Options::default() });
+        let rounding = MoeSpec::allows_ue8m0(&problem).then(|| pair.sources(&problem, panels, options));
+        let in_fp16 = Panels { variant: Variant::for_tokens(problem.weights, Dtype::F16), ..panels };
+        let weighing = pair.sources(&MoeProblem { dtype: Dtype::F16, ..problem }, in_fp16, Options::default());
+        rounding.into_iter().flat_map(|sources| [sources.prepare, sources.gate_up]).chain([weighing.down])
+    };
+    let of_scheme = |problem| Pair::all().flat_map(move |pair| of_problem(pair, problem));
+    assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));
+}
+
+#[test]
+fn the_kernels_for_masked_and_quantised_tokens_compile_cleanly() {
+    let of_scheme = |problem: MoeProblem| {
+        let options = Options { fp8_input: true, masked: true, ue8m0: false };
+        let sources = pair(Libtype::Wgmma, 16).sources(&problem, Panels::fastest(problem.weights), options);
+        [sources.prepare, sources.combine]
+    };
+    assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));
+}
+
+#[test]
+fn the_fallback_compiles_cleanly_for_sm_80() {
+    assert_clean(Arch(80), schemes().into_iter().flat_map(|problem| moe_sources(pair(Libtype::Mma, 16), problem)));
+}
+
+#[test]
+#[ignore = "compiles about a thousand kernels"]
+fn every_kernel_in_the_registry_compiles_cleanly_in_every_form() {
+    let problems = schemes().into_iter().flat_map(|problem| {
+        let gated =
+            [Activation::Situv2, Activation::GeluTanh].map(|activation| MoeProblem { activation, topk: 1, ..problem });
+        [problem, with_options(problem), MoeProblem { dtype: Dtype::F16, ..problem }].into_iter().chain(gated)
+    });
+    assert_clean(
+        Arch::HOPPER,
+        problems.flat_map(|problem| Pair::all().flat_map(move |pair| pair.all_sources(&problem))),
+    );
+}
+
+#[test]
+fn every_ring_fits_shared_memory() {
+    for (config, (problem, panels)) in
+        fused::REGISTRY.configs.iter().flat_map(|config| forms().map(move |form| (config, form)))
+    {
+        let scheme = config.scheme(&problem, panels);
+        assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");
+        assert!(config.geometry(chip(), &problem, scheme).shared_bytes <= SHARED_LIMIT);
+    }
+}
+
+#[test]
+fn only_bf16_tokens_in_small_tiles_of_weights_that_become_e4m3_go_in_two_terms() {
+    let terms = |problem: &MoeProblem, panels| {
+        Pair::all().map(|pair| pair.gate_up.scheme(problem, panels).terms()).collect::<Vec<_>>()
+    };
+    for (problem, panels) in forms() {
+        let in_e4m3 = panels.is_folded() || problem.weights == WeightFormat::Fp8Channel;
+        let in_two = problem.activations == ActivationFormat::Unquantized && in_e4m3;
+        assert_eq!(terms(&problem, panels), if in_two { [2, 2, 2, 1, 1, 1, 1] } else { [1; 7] });
+        assert_eq!(terms(&MoeProblem { dtype: Dtype::F16, ..problem }, panels), [1; 7]);
+    }
+}
+
+#[test]
+fn the_released_layouts_of_packed_experts_are_still_taken() {
+    for (format, folded, bytes) in [
+        (WeightFormat::Fp8, false, 114103808),
+        (WeightFormat::Mxfp8, true, 114554880),
+        (WeightFormat::Mxfp8, false, 118103040),
+        (WeightFormat::Mxfp4, true, 59558400),
+        (WeightFormat::Mxfp4, false, 61332480),
+    ] {
+        let shape = ExpertShape { expert: 33, model_dim: 2880, inter_dim: 360, format, variant: Variant::USUAL };
+        let layout = ExpertLayout { shape, bias1: true, bias2: true, folded, bytes };
+        assert_eq!(pack::panels_of(&layout).map(Panels::is_folded), Ok(folded), "{layout:?}");
+    }
+}
+
+#[test]
+fn packed_experts_take_at_most_a_twentieth_more_than_the_checkpoint() {
+    for (problem, panels) in forms() {
+        let glm = MoeProblem { model_dim: 6144, inter_dim: 512, expert: 257, ..problem };
+        let at_tp8 = MoeProblem { inter_dim: 256, ..problem };
+        for shape in
+            [problem, at_tp8, glm].map(|problem| ExpertShape { variant: panels.variant, ..problem.expert_shape() })
+        {
+            let tensors = shape.tensors().into_iter().filter(|tensor| tensor.holds != Holds::Bias);
+            let stored: usize =
+                tensors.map(|tensor| tensor.sizes.iter().product::<usize>() * shape.element_bytes(tensor.holds)).sum();
+            let bytes = pack::arrange(
+                &ExpertLayout { shape, bias1: false, bias2: false, folded: panels.is_folded(), bytes: 0 },
+                panels,
+            )
+            .1;
+            assert!(bytes * 100 <= stored * 105, "{shape:?}");
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn a_moe_stays_within_2_gb_at_any_token_count(problem in moe_problem(), config in select(fused::REGISTRY.configs.clone())) {
+        let scheme = config.scheme(&problem, Panels::fastest(problem.weights));
+        let workspace = Workspace::new(chip(), &problem, scheme, config.tokens);
+        prop_assert!(workspace.bytes < 2_000_000_000, "{workspace:?}");
+        prop_assert!((1..=problem.token).contains(&workspace.chunk_tokens));
+        // A cluster takes two tiles of weights at a time, so every slice of them must be even.
+        let ranks = fused::Config { stage: 2, ..config }.ranks(&problem, scheme);
+        prop_assert_eq!([workspace.slice_tiles % ranks, problem.model_dim.div_ceil(256) % ranks], [0, 0]);
+        // Each slice's launch has a counter of its own, which the sort clears.
+        let last_counter = workspace.tickets(problem.model_dim.div_ceil(256).div_ceil(workspace.slice_tiles));
+        prop_assert!(last_counter < workspace.counters + 4 * workspace.counter_count());
+        // The results may take the place of the tokens, but never of the intermediate that they are made from.
+        let intermediate_end = workspace.intermediate_scales + workspace.chunk_tokens * problem.topk * problem.inter_dim.div_ceil(128) * 4;
+        prop_assert!(workspace.results.min(workspace.tokens) >= intermediate_end);
+    }
+}
