@@ -9,8 +9,8 @@ import torch
 
 import gemm
 import gemm_contestants
-import moe
 import moe_contestants
+import moe_models
 import timing
 from timing import Call
 
@@ -29,9 +29,12 @@ def cases() -> Iterator[tuple[str, list[Call]]]:
     for m in ROWS:
         yield f"GEMM {m}x{N}x{K}", bind(*gemm.operand(m, K, m))
     for name, activations, tokens in MOES:
-        model = moe.MODELS[name]
-        layer, x = moe_contestants.ours(model, activations, *moe.weights_of(model)), moe.tokens_of(model, tokens)
-        calls = [layer(x, *routing) for routing in moe.routings_of(model, tokens)]
+        model = moe_models.MODELS[name]
+        layer, x = (
+            moe_contestants.ours(model, activations, *moe_models.weights_of(model)),
+            moe_models.tokens_of(model, tokens),
+        )
+        calls = [layer(x, *routing) for routing in moe_models.routings_of(model, tokens)]
         yield f"{name} with {tokens} {activations} tokens", calls
 
 

@@ -6,7 +6,6 @@ A contestant prepares the weights, and then binds the tokens and their routing; 
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 import triton
@@ -14,26 +13,28 @@ import triton.language as tl
 from torch import Tensor
 
 import tilehone
+from moe_models import NVFP4_GLOBAL_SCALE, Model, Weight, expert_map
 from timing import Call
 
-Weight = tuple[Tensor, Tensor]
 Bind = Callable[[Tensor, Tensor, Tensor], Call]
 
 
-class Model(NamedTuple):
-    hidden: int
-    inter: int
-    experts: int
-    topk: int
-    weights: str
-    shared_expert: bool = True
-
-
 # The activation formats that each contestant runs, by weight format.
+IN_BF16 = {"int4": ["bf16"], "nvfp4": ["bf16"]}
 ENTRIES = {
-    "tilehone": {"fp8": ["fp8"], "mxfp4": ["mxfp8", "bf16"], "mxfp8": ["mxfp8", "bf16"]},
-    "humming": {"fp8": ["fp8_1x128"], "mxfp4": ["bf16", "fp8_token", "fp8_1x128"], "mxfp8": ["bf16", "fp8_token"]},
-    "deepgemm": {"fp8": ["fp8_1x128"], "mxfp4": [], "mxfp8": []},
+    "tilehone": IN_BF16
+    | {
+        "fp8": ["fp8"],
+        "mxfp4": ["mxfp8", "bf16"],
+        "mxfp8": ["mxfp8", "bf16"],
+        "bf16": ["bf16"],
+        "fp8_channel": ["fp8"],
+    },
+    "humming": IN_BF16
+    | {"fp8": ["fp8_1x128"], "mxfp4": ["bf16", "fp8_token", "fp8_1x128"], "mxfp8": ["bf16", "fp8_token"]},
+    "deepgemm": {"fp8": ["fp8_1x128"]},
+    "marlin": {"int4": ["bf16"]},
+    "triton": {"bf16": ["bf16"], "fp8_channel": ["fp8_token"]},
 }
 HUMMING_INPUTS = {
     "bf16": None,
@@ -43,8 +44,13 @@ HUMMING_INPUTS = {
 
 
 def ours(model: Model, activations: str, w1: Weight, w2: Weight) -> Bind:
-    packed = tilehone.pack_experts(w1[0], w2[0], w1[1], w2[1], model.weights)
-    return lambda x, ids, gains: partial(tilehone.moe, x, packed, gains, ids, activations)
+    scales = (None, None) if model.weights == "bf16" else (w1[1], w2[1])
+    of_matrices = torch.full((model.experts,), NVFP4_GLOBAL_SCALE, device="cuda") if model.weights == "nvfp4" else None
+    packed = tilehone.pack_experts(
+        w1[0], w2[0], *scales, model.weights, w1_global_scale=of_matrices, w2_global_scale=of_matrices
+    )
+    local = expert_map(model)
+    return lambda x, ids, gains: partial(tilehone.moe, x, packed, gains, ids, activations, expert_map=local)
 
 
 @triton.jit
@@ -54,7 +60,8 @@ def weighted_sum(rows, places, gains, out, HIDDEN: tl.constexpr, TOPK: tl.conste
     total = tl.zeros((1024,), tl.float32)
     for slot in tl.static_range(TOPK):
         row = tl.load(places + token * TOPK + slot)
-        total += tl.load(rows + row * HIDDEN + columns).to(tl.float32) * tl.load(gains + token * TOPK + slot)
+        values = tl.load(rows + row * HIDDEN + columns, mask=row >= 0, other=0)
+        total += values.to(tl.float32) * tl.load(gains + token * TOPK + slot)
     tl.store(out + token * HIDDEN + columns, total.to(tl.bfloat16))
 
 
@@ -84,19 +91,25 @@ def quantise_rows(source, places, q, scales, rows, WIDTH: tl.constexpr, COPIES: 
         tl.store(scales + groups.to(tl.int64) * rows + row, scale)
 
 
+def sort_in_blocks(ids: Tensor, experts: int, block: int) -> tuple[Tensor, Tensor]:
+    """Each slot's place once every expert's slots are padded to whole blocks, and each block's expert."""
+    in_order, order = ids.flatten().long().sort(stable=True)
+    counts = in_order.bincount(minlength=experts)
+    padded = (counts + block - 1) // block * block
+    shift = (padded.cumsum(0) - padded) - (counts.cumsum(0) - counts)
+    places = torch.empty_like(order)
+    places[order] = torch.arange(len(order), device="cuda") + shift[in_order]
+    return places, torch.repeat_interleave(padded // block).int()
+
+
 def deepgemm(model: Model, activations: str, w1: Weight, w2: Weight) -> Bind:
     import deep_gemm
 
     deep_gemm.set_pdl(True)
 
     def bind(x: Tensor, ids: Tensor, gains: Tensor) -> Call:
-        experts, order = ids.flatten().long().sort(stable=True)
-        counts = experts.bincount(minlength=model.experts)
-        padded = (counts + 127) // 128 * 128
-        shift = (padded.cumsum(0) - padded) - (counts.cumsum(0) - counts)
-        places = torch.empty_like(order)
-        places[order] = torch.arange(len(order), device="cuda") + shift[experts]
-        layout = torch.full((int(padded.sum()),), -1, dtype=torch.int32, device="cuda")
+        places, blocks = sort_in_blocks(ids, model.experts, 128)
+        layout = blocks.new_full((128 * len(blocks),), -1)
         layout[places] = ids.flatten()
 
         def stage(source: Tensor, weight: Weight, gated: bool) -> Tensor:
@@ -122,6 +135,13 @@ class HummingStage:
         if kind == "fp8":
             config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
             tensors = {"weight": q, "weight_scale_inv": scale}
+        elif kind == "int4":
+            config = {"dtype": "uint4", "group_size": 32}
+            tensors = {"weight": q.view(torch.int32), "weight_scale": scale}
+        elif kind == "nvfp4":
+            config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
+            of_matrices = torch.full((len(q), 1), NVFP4_GLOBAL_SCALE, device="cuda")
+            tensors = {"weight": q, "weight_scale": scale, "weight_scale_2": of_matrices}
         else:
             dtype = "float4e2m1" if kind == "mxfp4" else "float8e4m3"
             config = {"dtype": dtype, "group_size": 32, "scale_dtype": "float8e8m0"}
@@ -136,12 +156,16 @@ class HummingStage:
         self.experts = len(q)
         self.tuning = get_heuristics_config(self.layer.humming_config, gemm_type="indexed")
 
-    def bind(self, ids: Tensor, top_k: int, **activation: str) -> Callable[[Tensor], Tensor]:
+    def bind(self, ids: Tensor, top_k: int, expected: int, **activation: str) -> Callable[[Tensor], Tensor]:
+        """`expected` is the slots that the kernel is chosen for."""
         from humming.forward import may_process_input
-        from humming.testing.data import generate_moe_tensors
 
-        block = next(c["block_shape"][0] for low, high, c in self.tuning if low < ids.numel() <= high)
-        _, _, sorted_ids, expert_ids, padded = generate_moe_tensors(ids.long(), self.experts, "indexed", block)
+        block = next(c["block_shape"][0] for low, high, c in self.tuning if low < expected <= high)
+        places, expert_ids = sort_in_blocks(ids, self.experts, block)
+        padded = torch.tensor(len(expert_ids) * block, dtype=torch.int32, device="cuda")
+        expert_ids = torch.nn.functional.pad(expert_ids, (0, 1))
+        sorted_ids = torch.full_like(expert_ids, max(ids.numel(), 1)).repeat(block)
+        sorted_ids[places] = torch.arange(ids.numel(), dtype=torch.int32, device="cuda")
         tuning = json.dumps(self.tuning)
 
         def call(x: Tensor) -> Tensor:
@@ -153,7 +177,7 @@ class HummingStage:
                 expert_ids=expert_ids,
                 num_tokens_padded=padded,
                 top_k=top_k,
-                valid_shape_m=ids.numel(),
+                valid_shape_m=expected,
                 compute_config='{"gemm_type": "indexed"}',
                 tuning_config=tuning,
             )
@@ -166,14 +190,51 @@ def humming(model: Model, activation: str, w1: Weight, w2: Weight) -> Bind:
     down = HummingStage(model.weights, activation, w2, model.inter)
 
     def bind(x: Tensor, ids: Tensor, gains: Tensor) -> Call:
-        first = gate_up.bind(ids, model.topk)
-        second = down.bind(
-            ids, 1, activation_type="binary_split", activation_impl="__fdividef(a, 1.f + __expf(-a)) * b"
-        )
-        places = torch.arange(ids.numel(), device="cuda")
+        places, top_k = torch.arange(ids.numel(), device="cuda"), model.topk
+        expected = -(-ids.numel() // model.ranks)
+        if model.ranks > 1:
+            # The local slots' tokens are gathered for free, so that no kernel visits the others.
+            local = places[ids.flatten() < model.experts]
+            x, ids, top_k = x[local // model.topk] if len(local) else x[:1], ids.flatten()[local], 1
+            places = torch.full_like(places, -1).index_copy(0, local, torch.arange(len(local), device="cuda"))
+        first = gate_up.bind(ids, top_k, expected)
+        silu = {"activation_type": "binary_split", "activation_impl": "__fdividef(a, 1.f + __expf(-a)) * b"}
+        second = down.bind(ids, 1, expected, **silu)
         return lambda: combine(model, second(first(x)), places, gains)
 
     return bind
 
 
-CONTESTANTS = {"tilehone": ours, "humming": humming, "deepgemm": deepgemm}
+def marlin(model: Model, activations: str, w1: Weight, w2: Weight) -> Bind:
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import fused_marlin_moe
+    from vllm.model_executor.layers.quantization.utils import marlin_utils
+    from vllm.scalar_type import scalar_types
+
+    from vllm import _custom_ops
+
+    def repack(weight: Weight) -> Weight:
+        q, scale = (tensor.transpose(1, 2).contiguous() for tensor in (weight[0].view(torch.int32), weight[1]))
+        k, n = 8 * q.shape[1], q.shape[2]
+        return _custom_ops.gptq_marlin_moe_repack(q, k, n, 4), marlin_utils.marlin_moe_permute_scales(scale, k, n, 32)
+
+    (q1, scale1), (q2, scale2) = repack(w1), repack(w2)
+    run = partial(
+        fused_marlin_moe,
+        quant_type_id=scalar_types.uint4b8.id,
+        global_num_experts=model.experts * model.ranks,
+        expert_map=expert_map(model),
+        workspace=marlin_utils.marlin_make_workspace_new(q1.device, 4),
+    )
+    return lambda x, ids, gains: partial(run, x, q1, q2, None, None, scale1, scale2, gains, ids)
+
+
+def triton_experts(model: Model, activations: str, w1: Weight, w2: Weight) -> Bind:
+    from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+    from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
+
+    per_channel = {"per_act_token_quant": True, "per_out_ch_quant": True}
+    config = None if model.weights == "bf16" else fp8_w8a8_moe_quant_config(w1[1], w2[1], **per_channel)
+    return lambda x, ids, gains: partial(fused_experts, x, w1[0], w2[0], gains, ids, quant_config=config)
+
+
+CONTESTANTS = {"tilehone": ours, "humming": humming, "deepgemm": deepgemm, "marlin": marlin, "triton": triton_experts}
