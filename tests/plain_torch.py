@@ -9,22 +9,25 @@ import tilehone
 
 FP8 = torch.float8_e4m3fn
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
-WEIGHT_SCHEMES = {"fp8": "fp8_128x128", "mxfp8": "mxfp8", "mxfp4": "mxfp4"}
+GROUPS = {"fp8_128x128": (128, 128), "fp8_1x128": (1, 128), "fp8_32x32": (32, 32), "nvfp4": (1, 16)}
+USUAL_ACTIVATIONS = {"fp8": "fp8", "fp8_channel": "fp8", "mxfp4": "mxfp8", "mxfp8": "mxfp8"}
 GEMM_LIMIT = 0.003
 MOE_LIMITS = {"bf16": 0.01, "fp8": 0.06, "mxfp8": 0.06, "mxfp4": 0.25}
 
 
-def dequantize(codes, scales, scheme):
+def dequantize(codes, scales, scheme, group=32, zeros=None):
     codes, scales = codes.cpu(), scales.cpu()
-    if scheme == "mxfp4":
-        codes = E2M1[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
-    if scheme.startswith("mx"):
-        scales = torch.exp2(scales.double() - 127).repeat_interleave(32, -1)
-    else:
-        scales = scales.repeat_interleave(128, -1)
-    if scheme == "fp8_128x128":
-        scales = scales.repeat_interleave(128, -2)[..., : codes.shape[-2], :]
-    return codes.float() * scales[..., : codes.shape[-1]].float()
+    if scheme in ("mxfp4", "nvfp4", "int4"):
+        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()
+        codes = nibbles - 8 if scheme == "int4" else E2M1[nibbles]
+    rows, columns = GROUPS.get(scheme, (1, codes.shape[-1] if scheme == "fp8_channel" else group))
+
+    def spread(values):
+        values = values.repeat_interleave(columns, -1)[..., : codes.shape[-1]]
+        return values if rows == 1 else values.repeat_interleave(rows, -2)[..., : codes.shape[-2], :]
+
+    scales = torch.exp2(scales.double() - 127) if scales.dtype == torch.uint8 else scales
+    return (codes.float() - (0 if zeros is None else spread(zeros.cpu().float() - 8))) * spread(scales.float())
 
 
 def rounded(x, activations):
@@ -62,17 +65,33 @@ def tokens(device, *shape, dtype=torch.bfloat16):
     return (torch.randn(shape) * (torch.rand(*shape[:-1], 1) + 0.5)).to(device, dtype)
 
 
-def quantized(x, scheme, device):
-    return [part.to(device) for part in tilehone.quantize(x.cpu(), scheme)]
+def quantized(x, scheme, device, **options):
+    return [part.to(device) for part in tilehone.quantize(x.cpu(), scheme, **options)]
+
+
+def scheme_of(weights):
+    return "fp8_128x128" if weights == "fp8" else weights
 
 
 class Linear:
-    def __init__(self, device, n=256, k=384):
-        self.w, self.w_scale = quantized(torch.randn(n, k) * torch.linspace(0.3, 3, k) / k**0.5, "fp8_128x128", device)
-        self.packed = tilehone.pack_linear(self.w, self.w_scale)
+    """`batch` is the size of the first axis, if there are three. `dtype` is that of 16-bit weights."""
+
+    def __init__(self, device, n=256, k=384, weights="fp8", batch=None, dtype=torch.bfloat16):
+        values = torch.randn(*([batch] if batch else []), n, k) * torch.linspace(0.3, 3, k) / k**0.5
+        if weights == "bf16":
+            self.w, self.w_scale = values.to(device, dtype), None
+            self.values = self.w.cpu().float()
+        else:
+            self.w, self.w_scale = quantized(values, scheme_of(weights), device)
+            self.values = dequantize(self.w, self.w_scale, scheme_of(weights))
+        self.weights, self.packed = weights, tilehone.pack_linear(self.w, self.w_scale, weights=weights)
 
     def check(self, got, x, bias=None):
-        want = rounded(x, "fp8") @ dequantize(self.w, self.w_scale, "fp8_128x128").t()
+        scheme = {"fp8": "fp8_1x128", "fp8_channel": "fp8_channel"}.get(self.weights, "fp8_1x128_ue8m0")
+        x = x.cpu().float()
+        if self.weights != "bf16":
+            x = dequantize(*tilehone.quantize(x, scheme), scheme.removesuffix("_ue8m0"))
+        want = x @ self.values.t() if self.values.dim() == 2 else torch.einsum("...gk,gnk->...gn", x, self.values)
         assert_rows_close(got, want if bias is None else want + bias.cpu().float(), GEMM_LIMIT)
 
 
@@ -84,24 +103,45 @@ class Experts:
     hidden: int = 256
     inter: int = 128
     biased: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    group: int = 32
+    zero_points: bool = False
 
     def __post_init__(self):
-        scheme, (e, h, i) = WEIGHT_SCHEMES[self.weights], (self.count, self.hidden, self.inter)
-        halves = quantized(torch.randn(e, 2, i, h) / h**0.5, scheme, self.device)
-        self.w1, self.w1_scale = (part.flatten(1, 2) for part in halves)
-        self.w2, self.w2_scale = quantized(torch.randn(e, h, i) / i**0.5, scheme, self.device)
-        self.gate_up = dequantize(*halves, scheme).flatten(1, 2)
-        self.down = dequantize(self.w2, self.w2_scale, scheme)
+        e, h, i = self.count, self.hidden, self.inter
+        halves, self.gate_up = self._matrices(torch.randn(e, 2, i, h) / h**0.5)
+        down, self.down = self._matrices(torch.randn(e, h, i) / i**0.5)
+        self.gate_up = self.gate_up.flatten(1, 2)
+        operands = {f"w1{name}": part if part.dim() == 2 else part.flatten(1, 2) for name, part in halves.items()}
+        operands |= {f"w2{name}": part for name, part in down.items()}
+        self.tensors = tuple(operands.pop(name, None) for name in ("w1", "w2", "w1_scale", "w2_scale"))
+        (self.w1, self.w2, self.w1_scale, self.w2_scale), self.extras = self.tensors, operands
         self.bias1, self.bias2 = (torch.randn(e, n).to(self.device) if self.biased else None for n in (2 * i, h))
-        self.tensors = (self.w1, self.w2, self.w1_scale, self.w2_scale)
-        self.packed = tilehone.pack_experts(*self.tensors, self.weights, self.bias1, self.bias2)
+        self.packed = tilehone.pack_experts(*self.tensors, self.weights, self.bias1, self.bias2, **self.extras)
+
+    def _matrices(self, values):
+        """The operands by their names' endings, and the values that they stand for."""
+        if self.weights == "bf16":
+            return {"": values.to(self.device, self.dtype)}, values.to(self.dtype).float()
+        scheme, options = scheme_of(self.weights), {}
+        if scheme == "int4":
+            values, options = values.to(self.dtype), {"group": self.group}
+        if scheme == "nvfp4":
+            values = values * (torch.rand(*values.shape[:-2], 1, 1) + 0.5)
+        parts = quantized(values, scheme, self.device, **options)
+        parts = dict(zip(("", "_scale", "_global_scale"), parts, strict=False))
+        if self.zero_points:
+            parts["_zero"] = torch.randint(5, 11, parts["_scale"].shape).to(self.device, torch.uint8)
+        values = dequantize(parts[""], parts["_scale"], scheme, self.group, parts.get("_zero"))
+        return parts, values * parts["_global_scale"].cpu()[..., None, None] if scheme == "nvfp4" else values
 
     def inputs(self, count, topk=2, experts=None):
         """Tokens, routing weights and ids."""
         gains, ids = torch.rand(count, experts or self.count).topk(topk)
-        return tokens(self.device, count, self.hidden), gains.to(self.device), ids.to(self.device, torch.int32)
+        x = tokens(self.device, count, self.hidden, dtype=self.dtype)
+        return x, gains.to(self.device), ids.to(self.device, torch.int32)
 
-    def reference(self, x, gains, ids, activations, activation="silu", limit=None, early=False):
+    def reference(self, x, gains, ids, activations, activation="silu", limit=None, early=False, betas=(4, 25)):
         gains, ids = gains.cpu().float(), ids.cpu()
         limit = limit or (7.0 if activation == "swiglu" else float("inf"))
         values, out = rounded(x, activations), torch.zeros(x.shape)
@@ -113,6 +153,11 @@ class Experts:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
             if activation == "swiglu":
                 h = gate * torch.sigmoid(1.702 * gate) * (up + 1)
+            elif activation == "situv2":
+                bounded = up if betas[1] == float("inf") else betas[1] * torch.tanh(up / betas[1])
+                h = betas[0] * torch.tanh(gate / betas[0]) * torch.sigmoid(gate) * bounded
+            elif activation == "gelu_tanh":
+                h = F.gelu(gate, approximate="tanh") * up
             else:
                 h = (F.silu if activation == "silu" else F.gelu)(gate) * up
             y = rounded(h.to(x.dtype), activations) @ self.down[expert].t()
@@ -129,6 +174,6 @@ class Experts:
         return out
 
     def check(self, got, x, gains, ids, activations=None, **options):
-        activations = activations or ("fp8" if self.weights == "fp8" else "mxfp8")
+        activations = activations or USUAL_ACTIVATIONS.get(self.weights, "bf16")
         assert got.dtype == x.dtype
         assert_rows_close(got, self.reference(x, gains, ids, activations, **options), MOE_LIMITS[activations])

@@ -25,6 +25,7 @@ __all__ = [
     "gemm_a8w8_blockscale",
     "gemm_a8w8_blockscale_bpreshuffle",
     "linear",
+    "masked_moe",
     "moe",
     "pack_experts",
     "pack_linear",

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _moe
+from ._expert_operands import expert_sizes
 from ._formats import WEIGHTS
 from ._shuffle import UNMARKED, shuffle_record, unshuffle_scale, unshuffle_weight
 from ._tensors import E8M0, FP8, check, ordinal_of, refusal, wrong_dtype
@@ -29,10 +30,10 @@ class Description(NamedTuple):
         w1, w2, w1_scale, w2_scale, *biases = tensors
         bias1, bias2 = biases[0] if self.has_bias1 else None, biases[-1] if self.has_bias2 else None
         weights = weight_format(w1, w1_scale, self.is_mx)
-        _moe.expert_sizes(w1, w2, weights)
+        expert_sizes(w1, w2, weights)
         first, first_scale = _in_checkpoint_order("w1", w1, w1_scale, weights, self.w1_mark, self.interleaved)
         second, second_scale = _in_checkpoint_order("w2", w2, w2_scale, weights, self.w2_mark, False)
-        packed = _moe.pack_into(old, first, second, first_scale, second_scale, weights, bias1, bias2)
+        packed = _moe.pack_into(old, weights, first, second, first_scale, second_scale, bias1, bias2, *[None] * 4)
         if old is None:
             _warn(
                 f"keeps a repacked copy of each layer's experts, {packed.nbytes / 1e6:.1f} MB for this one; "

@@ -1,42 +1,50 @@
 """Fused mixture of experts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from . import _native
 from ._devices import device
-from ._formats import WEIGHTS, named
-from ._memo import TensorMemo
+from ._expert_filter import IDS, int32, selector
+from ._expert_operands import checked_experts
 from ._shuffle import refuse_shuffled
 from ._tensors import (
     FLOATS,
+    FP8,
     HALVES,
+    blocks,
     check,
+    check_out,
     check_shape,
     constant,
+    copy_to,
     dense,
     f32_scales,
-    is_capturing,
+    is_dense,
     needs_dispatcher,
     ordinal_of,
     refusal,
     refuse_capture,
     stream_of,
     workspace,
+    wrong_dtype,
     wrong_shape,
 )
 
-Weights = Literal["fp8", "mxfp4", "mxfp8"]
+Weights = Literal["fp8", "mxfp4", "mxfp8", "int4", "nvfp4", "fp8_channel", "bf16"]
 Activations = Literal["fp8", "mxfp8", "mxfp4", "bf16"]
-Activation = Literal["silu", "gelu", "swiglu"]
+Activation = Literal["silu", "gelu", "swiglu", "gelu_tanh", "situv2"]
 
-_IDS = (torch.int32, torch.int64)
-_MASKS = (*_IDS, torch.bool)
-_INT32_MAX = 2**31 - 1
+_CODES = (FP8,)
+_IS_FP16 = slice(8, 9)
+"""Where a layout says, if it is that long, whether the experts are for fp16 tokens."""
+_NO_BOUND = 2.0**30
+"""With this for c, `c * tanh(u / c)` rounds to u in f32 for every u that fp16 can hold."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,68 +81,47 @@ class PackedExperts:
 def pack_experts(
     w1: Tensor,
     w2: Tensor,
-    w1_scale: Tensor,
-    w2_scale: Tensor,
+    w1_scale: Tensor | None = None,
+    w2_scale: Tensor | None = None,
     weights: Weights = "fp8",
     bias1: Tensor | None = None,
     bias2: Tensor | None = None,
+    *,
+    w1_zero: Tensor | None = None,
+    w2_zero: Tensor | None = None,
+    w1_global_scale: Tensor | None = None,
+    w2_global_scale: Tensor | None = None,
 ) -> PackedExperts:
     """Copies a layer's experts into the form that `moe` reads, and waits for the copy.
 
-    `w1` is `[E, 2I, H]` with the gate's rows first and `w2` is `[E, H, I]`, both unshuffled; MXFP4 halves their last
-    axis. FP8 scales are `[E, 2 ceil(I/128), ceil(H/128)]` and `[E, ceil(H/128), ceil(I/128)]`: gate and up are blocked
-    separately. MX scales are E8M0 `[E, 2I, ceil(H/32)]` and `[E, H, ceil(I/32)]`. Biases are `[E, 2I]` and `[E, H]`.
+    `w1` is `[E, 2I, H]` with the gate's rows first and `w2` is `[E, H, I]`, both unshuffled. 4-bit codes come two to a
+    uint8, or for INT4 also eight to an int32, lowest nibble first. Biases are `[E, 2I]` and `[E, H]`.
+
+    | weights          | scales of each `[N, K]` matrix: the gate, up and down                           |
+    |------------------|---------------------------------------------------------------------------------|
+    | `fp8`            | `[ceil(N/128), ceil(K/128)]`                                                    |
+    | `mxfp4`, `mxfp8` | E8M0 `[N, ceil(K/32)]`                                                          |
+    | `int4`           | `[N, ceil(K/g)]` in the tokens' type, for g of 32, 64 or 128                    |
+    | `nvfp4`          | e4m3 `[N, ceil(K/16)]`                                                          |
+    | `fp8_channel`    | `[N, 1]`; or one for each matrix, each expert or the whole tensor               |
+    | `bf16`           | none; the weights are bf16 or fp16, as the tokens are                           |
+
+    INT4's zero points are uint8, in the shape of the scales, and are 8 if left out. NVFP4's global scales multiply,
+    and are `[E]`, or for `w1` also `[E, 2]`.
     """
+    ordinal_of("w2", w2)
     for name, tensor in (("w1", w1), ("w2", w2), ("w1_scale", w1_scale), ("w2_scale", w2_scale)):
-        refuse_shuffled(name, tensor, "pack the checkpoint's layout, or call fused_moe")
-    return pack_into(None, w1, w2, w1_scale, w2_scale, weights, bias1, bias2)
+        if tensor is not None:
+            refuse_shuffled(name, tensor, "pack the checkpoint's layout, or call fused_moe")
+    extras = (w1_zero, w2_zero, w1_global_scale, w2_global_scale)
+    return pack_into(None, weights, w1, w2, w1_scale, w2_scale, bias1, bias2, *extras)
 
 
-def expert_sizes(w1: Tensor, w2: Tensor, weights: str) -> tuple[int, int, int]:
-    """E, H and I, once the weights' types and shapes are seen to agree."""
-    scheme, ordinal = named("weights", weights, WEIGHTS).scheme, ordinal_of("w1", w1)
-    check("w1", w1, ordinal, scheme.code_types)
-    check("w2", w2, ordinal, scheme.code_types)
-    per_byte = scheme.codes_per_byte
-    if w2.dim() != 3:
-        raise wrong_shape("w2", w2, "E", "H", f"I/{per_byte}" if per_byte > 1 else "I")
-    experts, hidden, inter = w2.shape[0], w2.shape[1], w2.shape[2] * per_byte
-    if w1.shape == (experts, inter, hidden // per_byte):
-        raise refusal("w1", f"has {inter} rows, as many as w2 has columns, but tilehone runs only gated experts")
-    check_shape("w1", w1, experts, 2 * inter, hidden // per_byte)
-    return experts, hidden, inter
-
-
-def pack_into(
-    old: PackedExperts | None,
-    w1: Tensor,
-    w2: Tensor,
-    w1_scale: Tensor,
-    w2_scale: Tensor,
-    weights: Weights,
-    bias1: Tensor | None,
-    bias2: Tensor | None,
-) -> PackedExperts:
+def pack_into(old: PackedExperts | None, weights: Weights, w1: Tensor, *others: Tensor | None) -> PackedExperts:
     """Packs over `old` if its layout serves, so that a graph that captured it sees the new weights."""
-    sizes, ordinal = expert_sizes(w1, w2, weights), ordinal_of("w1", w1)
+    ordinal = ordinal_of("w1", w1)
     refuse_capture("pack_experts", ordinal)
-    scale_types = WEIGHTS[weights].scheme.scale_types
-
-    def operand(given: Any, name: str, holds: str, shape: list[int]) -> Tensor | None:
-        if holds == "bias":
-            if given is None:
-                return None
-            check(name, given, ordinal, FLOATS)
-            given = given.float()
-        elif holds == "scales" and torch.float32 in scale_types:
-            given = f32_scales(name, given, ordinal, FLOATS)
-        elif holds == "scales":
-            check(name, given, ordinal, scale_types)
-        check_shape(name, given, *shape)
-        return dense(given, ordinal)
-
-    tensors = zip((w1, w2, w1_scale, w2_scale, bias1, bias2), _native.expert_tensors(weights, sizes), strict=True)
-    checkpoint = tuple(operand(given, *description) for given, description in tensors)
+    sizes, checkpoint = checked_experts(weights, (w1, *others))
     opened, stream = device(ordinal), stream_of(ordinal)
     layout = _native.expert_layout(opened, stream, weights, sizes, checkpoint)
     stored = tuple(layout.stored())
@@ -156,6 +143,11 @@ def moe(
     *,
     doweight_stage1: bool = False,
     ue8m0: bool = False,
+    beta: float | None = None,
+    linear_beta: float | None = None,
+    x_scale: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """Sends each token of `x`, bf16 or fp16 `[..., H]`, through its experts, and sums their weighted results.
 
@@ -163,20 +155,25 @@ def moe(
         topk_weight: `[..., topk]`, used as given. Types other than f32 cost a conversion on each call.
         topk_ids: `[..., topk]`; int64 costs a conversion. An id that names no local expert adds nothing.
         activations: What the tokens and the intermediate are quantised to; "bf16" leaves them in `x`'s type.
-            The default is "fp8" for FP8 weights and "mxfp8" for MX ones.
-        activation: "swiglu" is gpt-oss's, whose limit defaults to 7.
+            The default is "fp8" for FP8 weights, "mxfp8" for MX ones, and otherwise "bf16".
+        activation: "swiglu" is gpt-oss's, whose limit defaults to 7, and "situv2" is Kimi K3's.
         swiglu_limit: Caps the gate at this, and the up projection at plus or minus this.
         expert_mask: For expert parallelism, 1 for each global expert that is local and 0 for the others.
         expert_map: Or else each global expert's local index, and -1 for the others.
         doweight_stage1: Applies the routing weights before the activation instead of at the end.
         ue8m0: Rounds activations as vLLM does by default: with scales that are powers of two, and with gate, up and
             the gate's SiLU each in bf16. For FP8 experts, bf16 tokens and "silu".
+        beta: The bound of "situv2" on the gate, 4 by default.
+        linear_beta: Its bound on the up projection, 25 by default. Infinity leaves that as it is.
+        x_scale: `[..., ceil(H/128)]` with any strides, if `x` is float8_e4m3fn.
+        dtype: The result's type, if `x` is float8_e4m3fn. The default is that of `out`, or else bf16; but fp16 for
+            experts that were packed from fp16.
+        out: Where to write the result, which is then returned.
     """
-    if not isinstance(packed, PackedExperts):
-        raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_experts")
-    if packed.data.is_cuda != (packed.device_type == "cuda"):
-        raise refusal("packed", f"was packed for {packed.device_type} and then moved; pack again on {packed.device}")
-    out: Tensor = (_operator if needs_dispatcher(x, topk_weight) else run)(
+    check_packed(packed)
+    if x_scale is not None or dtype is not None:
+        dtype = result_type(x, packed, x_scale, dtype, out)
+    call = (
         x,
         packed.data,
         packed.weights,
@@ -190,8 +187,52 @@ def moe(
         expert_map,
         doweight_stage1,
         ue8m0,
+        beta,
+        linear_beta,
+        x_scale,
+        dtype,
     )
-    return out
+    result = _operator(*call) if needs_dispatcher(x, topk_weight, x_scale, out) else run_into(out, *call)
+    return copy_to(out, result)
+
+
+def check_packed(packed: PackedExperts) -> None:
+    if not isinstance(packed, PackedExperts):
+        raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_experts")
+    if packed.data.is_cuda != (packed.device_type == "cuda"):
+        raise refusal("packed", f"was packed for {packed.device_type} and then moved; pack again on {packed.device}")
+
+
+def check_tokens(x: Tensor, x_scale: Tensor | None, packed: Tensor, ordinal: int) -> None:
+    """Refuses tokens of the wrong type, and packed bytes that are not where kernels can read them."""
+    if not is_dense(packed, ordinal):
+        raise refusal("packed", "does not hold what pack_experts makes")
+    if x_scale is None and getattr(x, "dtype", None) is FP8:
+        raise refusal("x_scale", "is missing, but x is already quantised")
+    check("x", x, ordinal, HALVES if x_scale is None else _CODES)
+
+
+def result_type(
+    x: Tensor, packed: PackedExperts, x_scale: Tensor | None, dtype: torch.dtype | None, out: Tensor | None
+) -> torch.dtype:
+    if x_scale is None:
+        own: torch.dtype = getattr(x, "dtype", torch.bfloat16)
+        if dtype not in (None, own):
+            raise refusal("dtype", f"is {dtype}, but must be that of x, {own}")
+        return own
+    usual = torch.float16 if packed.layout[_IS_FP16] == (1,) else torch.bfloat16
+    chosen: torch.dtype = dtype or getattr(out, "dtype", usual)
+    if chosen not in HALVES:
+        raise wrong_dtype("dtype" if dtype else "out", chosen, HALVES)
+    return chosen
+
+
+def betas(activation: str, beta: float | None, linear_beta: float | None) -> tuple[float | None, float | None] | None:
+    if beta is None and linear_beta is None:
+        return None
+    if activation != "situv2":
+        raise refusal("linear_beta" if beta is None else "beta", f"belongs to situv2, but activation is {activation}")
+    return beta, _NO_BOUND if linear_beta == math.inf else linear_beta
 
 
 def run(
@@ -208,14 +249,41 @@ def run(
     expert_map: Tensor | None,
     doweight_stage1: bool,
     ue8m0: bool = False,
+    beta: float | None = None,
+    linear_beta: float | None = None,
+    x_scale: Tensor | None = None,
+    dtype: torch.dtype | None = None,
 ) -> Tensor:
+    routed = (topk_weight, topk_ids, activations, activation, swiglu_limit, expert_mask, expert_map, doweight_stage1)
+    return run_into(None, x, packed, weights, layout, *routed, ue8m0, beta, linear_beta, x_scale, dtype)
+
+
+def run_into(
+    out: Tensor | None,
+    x: Tensor,
+    packed: Tensor,
+    weights: str,
+    layout: Sequence[int],
+    topk_weight: Tensor,
+    topk_ids: Tensor,
+    activations: str | None,
+    activation: str,
+    swiglu_limit: float | None,
+    expert_mask: Tensor | None,
+    expert_map: Tensor | None,
+    doweight_stage1: bool,
+    ue8m0: bool,
+    beta: float | None,
+    linear_beta: float | None,
+    x_scale: Tensor | None,
+    dtype: torch.dtype | None,
+) -> Tensor:
+    """Writes to `out` if kernels can, and otherwise to a new tensor."""
     ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
     hidden = described.model_dim
-    if dense(packed, ordinal) is not packed:
-        raise refusal("packed", "does not hold what pack_experts makes")
-    check("x", x, ordinal, HALVES)
+    check_tokens(x, x_scale, packed, ordinal)
     check("topk_weight", topk_weight, ordinal, FLOATS)
-    check("topk_ids", topk_ids, ordinal, _IDS)
+    check("topk_ids", topk_ids, ordinal, IDS)
     shape, routing = tuple(x.shape), tuple(topk_ids.shape)
     if not shape or shape[-1] != hidden:
         raise wrong_shape("x", x, "...", hidden)
@@ -226,78 +294,45 @@ def run(
     if topk_weight.dtype is not torch.float32:
         topk_weight = topk_weight.float()
 
-    selector = kind = None
+    local = kind = strides = None
     if expert_mask is not None or expert_map is not None:
-        selector = _selector(expert_mask, expert_map, described.experts, ordinal)
-        kind = (expert_map is None, selector.shape[0])
+        local = selector(expert_mask, expert_map, described.experts, ordinal)
+        kind = (expert_map is None, local.shape[0])
+    if x_scale is not None:
+        x_scale = f32_scales("x_scale", x_scale, ordinal)
+        check_shape("x_scale", x_scale, *shape[:-1], blocks(hidden))
+        x_scale = x_scale.reshape(tokens, blocks(hidden))
+        strides = (x_scale.stride(0), x_scale.stride(1), 0)
+    dtype = dtype or x.dtype
     plan = _native.plan_moe(
         device(ordinal),
         described,
         (tokens, routing[-1]),
-        HALVES[x.dtype],
+        HALVES[dtype],
         activations,
         activation,
         swiglu_limit,
         bool(doweight_stage1),
         bool(ue8m0),
         kind,
+        betas(activation, beta, linear_beta),
+        strides,
+        None,
     )
-    x, topk_weight, topk_ids = dense(x, ordinal), dense(topk_weight, ordinal), _int32(topk_ids, ordinal)
-    out = torch.empty_like(x)
-    plan.run(stream_of(ordinal), x, packed, topk_weight, topk_ids, selector, out, workspace(x, plan.workspace_bytes))
+    x, topk_weight, topk_ids = dense(x, ordinal), dense(topk_weight, ordinal), int32(topk_ids, ordinal)
+    if out is not None:
+        check_out(out, shape, dtype, x.device)
+    if out is None or not is_dense(out, ordinal):
+        out = torch.empty_like(x) if x_scale is None else torch.empty_like(x, dtype=dtype)
+    scratch = workspace(x, plan.workspace_bytes)
+    plan.run(stream_of(ordinal), x, x_scale, packed, topk_weight, topk_ids, local, out, scratch)
     return out
 
 
-def _int32(ids: Tensor, ordinal: int) -> Tensor:
-    if ids.dtype is not torch.int32:
-        # Without the clamp, an id past 2^32 would wrap round to a real expert.
-        ids = (ids.clamp(-1, _INT32_MAX) if ids.dtype is torch.int64 else ids).int()
-    return dense(ids, ordinal)
-
-
-class _Unreadable(Exception):
-    """A tensor cannot be read during a graph capture."""
-
-
-_inspected: TensorMemo[None] = TensorMemo()
-
-
-def _selector(mask: Tensor | None, mapping: Tensor | None, experts: int, ordinal: int) -> Tensor:
-    """The mask or the map as int32. Its values are checked once, on the first call that may read them back."""
-    if mask is not None and mapping is not None:
-        raise refusal("expert_map", "was given with expert_mask; give one or the other")
-    name, given = ("expert_mask", mask) if mapping is None else ("expert_map", mapping)
-    assert given is not None
-    check(name, given, ordinal, _MASKS if mapping is None else _IDS)
-    if given.dim() != 1:
-        raise wrong_shape(name, given, "global experts")
-
-    def inspect(_: None) -> None:
-        if is_capturing(ordinal):
-            raise _Unreadable
-        (_check_mask if mapping is None else _check_map)(given.tolist(), experts)
-
-    try:  # noqa: SIM105 (contextlib.suppress is slow)
-        _inspected.get((given,), (name, experts), inspect)
-    except _Unreadable:
-        pass
-    return _int32(given, ordinal)
-
-
-def _check_mask(values: list[int], experts: int) -> None:
-    if strays := set(values) - {0, 1}:
-        raise refusal("expert_mask", f"holds {min(strays)}, but must hold only 0 and 1; pass a map as expert_map")
-    if sum(values) > experts:
-        raise refusal("expert_mask", f"marks {sum(values)} experts as local, but the weights hold {experts}")
-
-
-def _check_map(values: list[int], experts: int) -> None:
-    local = [value for value in values if value != -1]
-    if len(set(local)) < len(local):
-        raise refusal("expert_map", "sends two experts to one local index; pass a 0/1 mask as expert_mask")
-    if strays := [value for value in local if not 0 <= value < experts]:
-        raise refusal("expert_map", f"holds {strays[0]}, but must hold -1 or a local index below {experts}")
+def _output(x: Tensor, *others: object) -> Tensor:
+    """The last of the others is the result's type, if the call gives one."""
+    return x.new_empty(x.shape, dtype=others[-1] if isinstance(others[-1], torch.dtype) else None)
 
 
 _operator = torch.library.custom_op("tilehone::moe", run, mutates_args=())
-_operator.register_fake(lambda x, *_: x.new_empty(x.shape))
+_operator.register_fake(_output)

@@ -6,12 +6,14 @@ from torch import Tensor
 
 BLOCK: int
 MX_GROUP: int
+INT4_GROUPS: list[int]
 TILE_ROWS: int
 PIECE_BYTES: int
 VERSION: str
 STEPS: list[str]
 
-_Checkpoint = tuple[Tensor | None, ...]
+_Checkpoint = Sequence[Tensor | None]
+_Scheme = tuple[str, int, list[str], list[str], tuple[int, int]]
 _Path = str | os.PathLike[str]
 
 class UntunedError(RuntimeError): ...
@@ -32,6 +34,11 @@ class ExpertLayout:
     @property
     def nbytes(self) -> int: ...
 
+class Folded:
+    @property
+    def runs_as(self) -> str: ...
+    def upload(self, device: Device, stream: int, w: Tensor, w_scale: Tensor | None) -> None: ...
+
 class GemmPlan:
     @property
     def workspace_bytes(self) -> int: ...
@@ -41,7 +48,7 @@ class GemmPlan:
         x: Tensor,
         x_scale: Tensor | None,
         w: Tensor,
-        w_scale: Tensor,
+        w_scale: Tensor | None,
         bias: Tensor | None,
         out: Tensor,
         workspace: Tensor | None,
@@ -54,8 +61,9 @@ class MoePlan:
         self,
         stream: int,
         x: Tensor,
+        x_scale: Tensor | None,
         packed: Tensor,
-        topk_weight: Tensor,
+        topk_weight: Tensor | None,
         topk_ids: Tensor,
         filter: Tensor | None,
         out: Tensor,
@@ -74,28 +82,35 @@ def tune(
     preshuffle: bool,
     libtypes: Sequence[str] | None,
 ) -> tuple[int, int, int, list[str], list[Path]]: ...
-def schemes() -> list[tuple[str, int, list[str], list[str], tuple[int, int]]]: ...
-def weight_formats() -> list[tuple[str, str, list[str]]]: ...
+def schemes() -> list[_Scheme]: ...
+def weight_formats() -> list[tuple[str, _Scheme, list[str], str | None]]: ...
 def shuffle(kind: str, rows: int, row_bytes: int, inverse: bool) -> tuple[list[int], list[int]]: ...
 def padded_scales(rows: int, columns: int) -> list[int]: ...
-def expert_tensors(weights: str, sizes: tuple[int, int, int]) -> list[tuple[str, str, list[int]]]: ...
+def expert_tensors(weights: str, sizes: Sequence[int]) -> list[tuple[str, str, list[int]]]: ...
 def quantize(
-    device: Device, stream: int, scheme: str, dtype: str, size: tuple[int, int], tensors: tuple[Tensor, Tensor, Tensor]
+    device: Device,
+    stream: int,
+    scheme: tuple[str, int],
+    dtype: str,
+    size: tuple[int, int],
+    tensors: tuple[Tensor, Tensor, Tensor],
 ) -> None: ...
-def pack_linear(device: Device, stream: int, size: tuple[int, int], w: Tensor, packed: Tensor) -> None: ...
+def pack_linear(device: Device, stream: int, weights: str, size: Sequence[int], w: Tensor, packed: Tensor) -> None: ...
+def fold(device: Device, stream: int, weights: str, size: Sequence[int], w: Tensor, w_scale: Tensor) -> Folded: ...
 def plan_gemm(
     device: Device,
-    size: tuple[int, int, int],
+    weights: str,
+    size: tuple[int, int, int, int],
     preshuffled: bool,
     values: str | None,
-    scale_strides: tuple[int, ...],
+    strides: tuple[int, ...] | None,
     out: str,
     bias: str | None,
     constant_weights: bool,
     ue8m0: bool,
 ) -> GemmPlan: ...
 def expert_layout(
-    device: Device, stream: int, weights: str, sizes: tuple[int, int, int], checkpoint: _Checkpoint
+    device: Device, stream: int, weights: str, sizes: Sequence[int], checkpoint: _Checkpoint
 ) -> ExpertLayout: ...
 def pack_experts(
     device: Device, stream: int, layout: ExpertLayout, checkpoint: _Checkpoint, packed: Tensor
@@ -111,4 +126,7 @@ def plan_moe(
     doweight_stage1: bool,
     ue8m0: bool,
     filter: tuple[bool, int] | None,
+    betas: tuple[float | None, float | None] | None,
+    x_scale_strides: tuple[int, int, int] | None,
+    capacity: int | None,
 ) -> MoePlan: ...

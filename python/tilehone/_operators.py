@@ -1,7 +1,9 @@
 """The public names that need torch."""
 
+from ._aiter_gemm import gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle
 from ._fused_moe import ActivationType, QuantType, fused_moe
-from ._gemm import PackedLinear, gemm_a8w8_blockscale, gemm_a8w8_blockscale_bpreshuffle, linear, pack_linear
+from ._gemm import PackedLinear, linear, pack_linear
+from ._masked_moe import masked_moe
 from ._moe import PackedExperts, moe, pack_experts
 from ._quantize import quantize
 from ._repack import repack
@@ -16,6 +18,7 @@ __all__ = [
     "gemm_a8w8_blockscale",
     "gemm_a8w8_blockscale_bpreshuffle",
     "linear",
+    "masked_moe",
     "moe",
     "pack_experts",
     "pack_linear",

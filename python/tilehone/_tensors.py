@@ -17,7 +17,7 @@ FLOATS = {**HALVES, torch.float32: "f32"}
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 BLOCK = _native.BLOCK
 MX_GROUP = _native.MX_GROUP
-_GPU_ALIGNMENT = 16
+GPU_ALIGNMENT = 16
 _ON_AMD = torch.version.hip is not None
 
 
@@ -98,6 +98,33 @@ def check_shape(name: str, tensor: Tensor, *needed: int) -> None:
         raise wrong_shape(name, tensor, *needed)
 
 
+def check_out(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, place: torch.device) -> None:
+    """Refuses an `out` argument that cannot hold the result."""
+    if not isinstance(out, Tensor):
+        raise TypeError(f"operand `out`: is {type(out).__name__}, but must be a torch tensor")
+    if out.device != place:
+        raise refusal("out", f"is on {out.device}, but the operator runs on {place}")
+    if out.dtype != dtype:
+        raise wrong_dtype("out", out.dtype, (dtype,))
+    check_shape("out", out, *shape)
+
+
+def copy_to(out: Tensor | None, result: Tensor) -> Tensor:
+    """What a call returns, once it has its result: `out` if there is one, and otherwise the result itself."""
+    if out is None:
+        return result
+    if out is result:
+        return written(out)
+    check_out(out, result.shape, result.dtype, result.device)
+    return out.copy_(result)
+
+
+def written(out: Tensor) -> Tensor:
+    """Autograd must learn of a kernel's write, or a backward pass that saved `out` would use the new values."""
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
 def constant(tensor: Tensor) -> Tensor:
     """Tells Inductor's CUDA graphs that a packed weight stays put, or they would copy it before every replay."""
     # What `torch._dynamo.mark_static_address` does, without the seconds that importing it takes.
@@ -105,11 +132,16 @@ def constant(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def is_dense(tensor: Tensor, ordinal: int) -> bool:
+    """Whether a kernel can read or write the tensor where it is."""
+    return tensor.is_contiguous() and not tensor.is_neg() and (ordinal < 0 or not tensor.data_ptr() % GPU_ALIGNMENT)
+
+
 def dense(tensor: Tensor, ordinal: int) -> Tensor:
     """The tensor, or a copy if it is lazily negated, is strided, or starts where a GPU kernel cannot read."""
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    if tensor.is_contiguous() and (ordinal < 0 or not tensor.data_ptr() % _GPU_ALIGNMENT):
+    if tensor.is_contiguous() and (ordinal < 0 or not tensor.data_ptr() % GPU_ALIGNMENT):
         return tensor
     # Torch has no strided copy for some of its one-byte types.
     source = tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor

@@ -2,13 +2,11 @@
 
 use pyo3::prelude::*;
 use tilehone::{Dispatched, Place, Settings, Step};
-use tilehone_core::{ExpertFilter, ExpertLayout, GemmSpec, MoeProblem};
+use tilehone_core::GemmSpec;
 
 use crate::cache::PlanCache;
 use crate::error::Result;
-
-/// A MoE's spec with its limit as bits, so that it can be hashed.
-pub(crate) type MoeKey = (MoeProblem, ExpertLayout, ExpertFilter, Option<u32>, bool);
+use crate::moe::MoeKey;
 
 /// The CPU or one GPU.
 #[pyclass(frozen, module = "tilehone._native")]

@@ -1,17 +1,22 @@
 //! Packing a layer's experts.
 
 use pyo3::prelude::*;
-use tilehone_core::{ExpertShape, ExpertWeights, Holds, Place, TensorShape};
+use tilehone_core::{Dtype, Error, ExpertShape, ExpertWeights, Holds, Place, TensorShape, Variant};
 
 use crate::device::Device;
 use crate::error::Result;
 use crate::operand::{self, Tensor};
 
-/// Experts, hidden size and width.
-type Sizes = (usize, usize, usize);
+/// Experts, hidden size and width, and then the variant: the group, 1 for fp16, and 1 for zero points.
+type Sizes = [usize; 6];
 
-fn expert_shape(weights: &str, (expert, model_dim, inter_dim): Sizes) -> Result<ExpertShape> {
-    Ok(ExpertShape { expert, model_dim, inter_dim, format: weights.parse()?, variant: tilehone_core::Variant::USUAL })
+fn expert_shape(weights: &str, [expert, model_dim, inter_dim, group, is_f16, zeros]: Sizes) -> Result<ExpertShape> {
+    let variant = Variant { group, half: if is_f16 == 0 { Dtype::Bf16 } else { Dtype::F16 }, zero_points: zeros != 0 };
+    let shape = ExpertShape { expert, model_dim, inter_dim, format: weights.parse()?, variant };
+    if !Variant::GROUPS.contains(&group) {
+        shape.validate()?;
+    }
+    Ok(shape)
 }
 
 /// Each tensor of a checkpoint, in the order that [`Checkpoint`] has them: its name, what it holds, and its shape.
@@ -24,21 +29,18 @@ pub(crate) fn expert_tensors(weights: &str, sizes: Sizes) -> Result<Vec<(&'stati
         Holds::ZeroPoints => (name, "zero_points", sizes),
         Holds::GlobalScales => (name, "global_scales", sizes),
     };
-    Ok(expert_shape(weights, sizes)?.tensors().into_iter().take(6).map(described).collect())
+    let shape = expert_shape(weights, sizes)?;
+    shape.validate()?;
+    Ok(shape.tensors().into_iter().map(described).collect())
 }
 
-/// `w1`, `w2`, their scales and their biases.
+/// Those of [`expert_tensors`] that the experts have.
 #[derive(FromPyObject)]
-pub(crate) struct Checkpoint(Tensor, Tensor, Tensor, Tensor, Option<Tensor>, Option<Tensor>);
+pub(crate) struct Checkpoint([Option<Tensor>; 10]);
 
 impl Checkpoint {
     fn weights(&self, shape: ExpertShape, place: Place) -> ExpertWeights<'_> {
-        let Self(w1, w2, w1_scale, w2_scale, bias1, bias2) = self;
-        ExpertWeights {
-            bias1: bias1.as_ref().map(|bias| bias.mem(place)),
-            bias2: bias2.as_ref().map(|bias| bias.mem(place)),
-            ..ExpertWeights::plain(shape, [w1, w2, w1_scale, w2_scale].map(|tensor| tensor.mem(place)))
-        }
+        ExpertWeights::of_tensors(shape, self.0.each_ref().map(|given| given.as_ref().map(|tensor| tensor.mem(place))))
     }
 }
 
@@ -50,9 +52,14 @@ pub(crate) struct ExpertLayout(pub(crate) tilehone_core::ExpertLayout);
 impl ExpertLayout {
     /// Reads what [`ExpertLayout::stored`] gives.
     #[new]
-    fn new(weights: &str, stored: [usize; 7]) -> Result<Self> {
-        let [expert, model_dim, inter_dim, bias1, bias2, folded, bytes] = stored;
-        let shape = expert_shape(weights, (expert, model_dim, inter_dim))?;
+    fn new(weights: &str, stored: Vec<usize>) -> Result<Self> {
+        let ([expert, model_dim, inter_dim, bias1, bias2, folded, bytes], [group, is_f16, zeros]) =
+            match stored.split_first_chunk() {
+                Some((&first, [])) => (first, [Variant::USUAL.group, 0, 0]),
+                Some((&first, &[group, is_f16, zeros])) => (first, [group, is_f16, zeros]),
+                _ => return Err(Error::operand("packed", "has a layout that this version cannot read").into()),
+            };
+        let shape = expert_shape(weights, [expert, model_dim, inter_dim, group, is_f16, zeros])?;
         Ok(Self(tilehone_core::ExpertLayout {
             shape,
             bias1: bias1 != 0,
@@ -62,10 +69,16 @@ impl ExpertLayout {
         }))
     }
 
-    /// Version 1 of the layout as integers, which is how pickles and the custom operators' schemas hold it.
-    fn stored(&self) -> [usize; 7] {
+    /// The layout as integers, which is how pickles and the custom operators' schemas hold it. Version 1 has seven.
+    /// Version 2, which only an unusual variant needs, adds that variant's three.
+    fn stored(&self) -> Vec<usize> {
         let tilehone_core::ExpertLayout { shape, bias1, bias2, folded, bytes } = self.0;
-        [shape.expert, shape.model_dim, shape.inter_dim, bias1.into(), bias2.into(), folded.into(), bytes]
+        let ExpertShape { expert, model_dim, inter_dim, variant, .. } = shape;
+        let mut stored = vec![expert, model_dim, inter_dim, bias1.into(), bias2.into(), folded.into(), bytes];
+        if variant != Variant::USUAL {
+            stored.extend([variant.group, (variant.half == Dtype::F16).into(), variant.zero_points.into()]);
+        }
+        stored
     }
 
     #[getter]

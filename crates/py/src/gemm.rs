@@ -1,4 +1,4 @@
-//! The block-scale GEMM.
+//! The GEMM, and the packing of its weights.
 #![allow(clippy::too_many_arguments, reason = "positional arguments are the cheapest way in from Python")]
 
 use std::sync::Arc;
@@ -17,44 +17,47 @@ use crate::operand::{self, Tensor};
 pub(crate) struct GemmPlan {
     plan: Arc<Dispatched>,
     place: Place,
+    /// The bytes that `x` spans, if it is strided.
+    x_bytes: Option<usize>,
     x_scale_bytes: usize,
     #[pyo3(get)]
     workspace_bytes: usize,
 }
 
-/// `values` is the type of activations that are not yet quantised; without it, `scale_strides` are those of `x_scale`.
+/// `size` is M, N, K and the batch. `values` is the type of activations that are not yet quantised, and then `strides`
+/// are theirs, if they are not contiguous. Without it, `strides` are those of `x_scale`.
 #[pyfunction]
 pub(crate) fn plan_gemm(
     py: Python<'_>,
     device: &Device,
-    size: (usize, usize, usize),
+    weights: &str,
+    size: (usize, usize, usize, usize),
     preshuffled: bool,
     values: Option<&str>,
-    scale_strides: (usize, usize),
+    strides: Option<(usize, usize)>,
     out: &str,
     bias: Option<&str>,
     constant_weights: bool,
     ue8m0: bool,
 ) -> Result<GemmPlan> {
-    let (m, n, k) = size;
+    let ((m, n, k, batch), strides) = (size, strides.map(<[usize; 2]>::from));
     let layout = if preshuffled { WeightLayout::Preshuffled } else { WeightLayout::Plain };
-    let input = match values {
-        Some(dtype) => GemmInput::Values(formats::dtype(dtype)?),
-        None => GemmInput::Quantized { scale_strides: scale_strides.into() },
+    let problem = GemmProblem { m, n, k, layout, weights: weights.parse()?, batch };
+    let (input, x_strides) = match values {
+        Some(dtype) => (GemmInput::Values(formats::dtype(dtype)?), strides),
+        None => (GemmInput::Quantized { scale_strides: strides.unwrap_or_default() }, None),
     };
     let (out, bias) = (formats::dtype(out)?, bias.map(formats::dtype).transpose()?);
-    let spec = GemmSpec {
-        problem: GemmProblem::fp8(m, n, k, layout),
-        input,
-        out,
-        bias,
-        constant_weights,
-        ue8m0,
-        x_strides: None,
-    };
+    let spec = GemmSpec { problem, input, out, bias, constant_weights, ue8m0, x_strides };
     let plan = device.gemms.get_or_plan(py, spec, || device.inner.plan(&Spec::Gemm(spec)))?;
-    let workspace_bytes = plan.workspace_bytes();
-    Ok(GemmPlan { plan, place: device.inner.place(), x_scale_bytes: spec.x_scale_bytes(), workspace_bytes })
+    let x_bytes = x_strides.zip(m.checked_sub(1));
+    Ok(GemmPlan {
+        workspace_bytes: plan.workspace_bytes(),
+        plan,
+        place: device.inner.place(),
+        x_bytes: x_bytes.map(|([token, matrix], last)| 2 * (last * token + (batch - 1) * matrix + k)),
+        x_scale_bytes: spec.x_scale_bytes(),
+    })
 }
 
 #[pymethods]
@@ -66,12 +69,13 @@ impl GemmPlan {
         x: Tensor,
         x_scale: Option<Tensor>,
         w: Tensor,
-        w_scale: Tensor,
+        w_scale: Option<Tensor>,
         bias: Option<Tensor>,
         mut out: Tensor,
         workspace: Option<Tensor>,
     ) -> Result<()> {
-        let place = self.place;
+        let (place, w_scale) = (self.place, w_scale.unwrap_or_default());
+        let x = self.x_bytes.map_or(x, |bytes| x.spanning(bytes));
         let x_scale = x_scale.map(|scale| scale.spanning(self.x_scale_bytes));
         out.apart_from("out", &[x, x_scale.unwrap_or_default(), w, w_scale, bias.unwrap_or_default()])?;
         let mut workspace = workspace.unwrap_or_default();
@@ -88,16 +92,58 @@ impl GemmPlan {
     }
 }
 
+/// Pads FP8 rows to whole blocks. `size` is the batch, N and K.
 #[pyfunction]
 pub(crate) fn pack_linear(
     py: Python<'_>,
     device: &Device,
     stream: usize,
-    size: (usize, usize),
+    weights: &str,
+    size: [usize; 3],
     w: Tensor,
     mut packed: Tensor,
 ) -> Result<()> {
-    let (device, stream, (n, k)) = (&device.inner, operand::stream(stream), size);
-    GemmProblem::fp8(0, n, k, WeightLayout::Plain).validate()?;
-    Ok(py.detach(|| device.pack_linear(stream, n, k, w.mem(device.place()), packed.mem_mut(device.place())))?)
+    let (device, stream, [batch, n, k]) = (&device.inner, operand::stream(stream), size);
+    GemmProblem { m: 0, n, k, layout: WeightLayout::Plain, weights: weights.parse()?, batch }.validate()?;
+    let (w, packed) = (w.mem(device.place()), packed.mem_mut(device.place()));
+    Ok(py.detach(|| device.pack_linear(stream, batch * n, k, w, packed))?)
+}
+
+/// Weights that had E8M0 scales, on their way to the tensors that will hold them.
+#[pyclass(frozen, module = "tilehone._native")]
+pub(crate) struct Folded(tilehone::Folded);
+
+/// `size` is the batch, N and K.
+#[pyfunction]
+pub(crate) fn fold(
+    py: Python<'_>,
+    device: &Device,
+    stream: usize,
+    weights: &str,
+    size: [usize; 3],
+    w: Tensor,
+    w_scale: Tensor,
+) -> Result<Folded> {
+    let (device, format, place) = (&device.inner, weights.parse()?, device.inner.place());
+    Ok(Folded(py.detach(|| device.fold(operand::stream(stream), format, size, w.mem(place), w_scale.mem(place)))?))
+}
+
+#[pymethods]
+impl Folded {
+    #[getter]
+    const fn runs_as(&self) -> &'static str {
+        self.0.runs_as.name()
+    }
+
+    fn upload(
+        &self,
+        py: Python<'_>,
+        device: &Device,
+        stream: usize,
+        mut w: Tensor,
+        w_scale: Option<Tensor>,
+    ) -> Result<()> {
+        let (device, place, mut w_scale) = (&device.inner, device.inner.place(), w_scale.unwrap_or_default());
+        Ok(py.detach(|| self.0.upload(device, operand::stream(stream), w.mem_mut(place), w_scale.mem_mut(place)))?)
+    }
 }

@@ -40,7 +40,7 @@ mod _native {
     #[pymodule_export]
     use super::formats::{padded_scales, schemes, shuffle, weight_formats};
     #[pymodule_export]
-    use super::gemm::{GemmPlan, pack_linear, plan_gemm};
+    use super::gemm::{Folded, GemmPlan, fold, pack_linear, plan_gemm};
     #[pymodule_export]
     use super::moe::{MoePlan, plan_moe};
     #[pymodule_export]
@@ -54,6 +54,8 @@ mod _native {
     const BLOCK: usize = tilehone_core::BLOCK;
     #[pymodule_export]
     const MX_GROUP: usize = tilehone_core::MX_GROUP;
+    #[pymodule_export]
+    const INT4_GROUPS: [usize; 3] = tilehone_core::Variant::GROUPS;
     #[pymodule_export]
     const TILE_ROWS: usize = tilehone_core::Shuffle::TILE_ROWS;
     #[pymodule_export]

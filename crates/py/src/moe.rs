@@ -13,16 +13,36 @@ use crate::experts::ExpertLayout;
 use crate::formats;
 use crate::operand::{self, Tensor};
 
+/// A MoE's spec with its floats as bits, so that it can be hashed.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct MoeKey {
+    call: (MoeProblem, tilehone_core::ExpertLayout, ExpertFilter, bool),
+    floats: (Option<u32>, [u32; 2]),
+    tokens: (Option<[usize; 3]>, Option<usize>),
+}
+
+impl MoeKey {
+    fn of(spec: MoeSpec) -> Self {
+        let MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity } = spec;
+        Self {
+            call: (problem, layout, filter, ue8m0),
+            floats: (swiglu_limit.map(f32::to_bits), betas.map(f32::to_bits)),
+            tokens: (x_scale_strides, capacity),
+        }
+    }
+}
+
 /// A MoE that is ready to run.
 #[pyclass(frozen, module = "tilehone._native")]
 pub(crate) struct MoePlan {
     plan: Arc<Dispatched>,
     place: Place,
+    x_scale_bytes: usize,
     #[pyo3(get)]
     workspace_bytes: usize,
 }
 
-/// `filter` is whether it is a mask rather than a map, and its length.
+/// `filter` is whether it is a mask rather than a map, and its length. A masked call has a `capacity`.
 #[pyfunction]
 pub(crate) fn plan_moe(
     py: Python<'_>,
@@ -36,6 +56,9 @@ pub(crate) fn plan_moe(
     doweight_stage1: bool,
     ue8m0: bool,
     filter: Option<(bool, usize)>,
+    betas: Option<(Option<f32>, Option<f32>)>,
+    x_scale_strides: Option<(usize, usize, usize)>,
+    capacity: Option<usize>,
 ) -> Result<MoePlan> {
     let (layout, (token, topk)) = (layout.0, size);
     let ExpertShape { expert, model_dim, inter_dim, format, .. } = layout.shape;
@@ -56,10 +79,13 @@ pub(crate) fn plan_moe(
         Some((true, len)) => ExpertFilter::Mask(len),
         Some((false, len)) => ExpertFilter::Map(len),
     };
-    let spec = MoeSpec { filter, swiglu_limit, ue8m0, ..MoeSpec::timed(problem, layout) };
-    let key = (problem, layout, filter, swiglu_limit.map(f32::to_bits), ue8m0);
-    let plan = device.moes.get_or_plan(py, key, || device.inner.plan(&Spec::Moe(spec)))?;
-    Ok(MoePlan { workspace_bytes: plan.workspace_bytes(), plan, place: device.inner.place() })
+    let (beta, linear_beta) = betas.unwrap_or_default();
+    let betas = [beta.unwrap_or(MoeSpec::BETAS[0]), linear_beta.unwrap_or(MoeSpec::BETAS[1])];
+    let x_scale_strides = x_scale_strides.map(Into::into);
+    let spec = MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity };
+    let plan = device.moes.get_or_plan(py, MoeKey::of(spec), || device.inner.plan(&Spec::Moe(spec)))?;
+    let (place, x_scale_bytes) = (device.inner.place(), spec.x_scale_bytes());
+    Ok(MoePlan { workspace_bytes: plan.workspace_bytes(), plan, place, x_scale_bytes })
 }
 
 #[pymethods]
@@ -69,14 +95,19 @@ impl MoePlan {
         py: Python<'_>,
         stream: usize,
         x: Tensor,
+        x_scale: Option<Tensor>,
         packed: Tensor,
-        topk_weight: Tensor,
+        topk_weight: Option<Tensor>,
         topk_ids: Tensor,
         filter: Option<Tensor>,
         mut out: Tensor,
         workspace: Option<Tensor>,
     ) -> Result<()> {
-        let place = self.place;
+        let (place, topk_weight) = (self.place, topk_weight.unwrap_or_default());
+        let x_scale = x_scale.map(|scale| scale.spanning(self.x_scale_bytes));
+        let inputs = [x, x_scale.unwrap_or_default(), packed, topk_weight, topk_ids, filter.unwrap_or_default()];
+        out.apart_from("out", &inputs)?;
+        let x_scale = x_scale.as_ref().map(|scale| scale.mem(place));
         let mut workspace = workspace.unwrap_or_default();
         let args = MoeArgs {
             x: x.mem(place),
@@ -87,6 +118,6 @@ impl MoePlan {
             out: out.mem_mut(place),
             workspace: workspace.mem_mut(place),
         };
-        Ok(py.detach(|| self.plan.run(operand::stream(stream), Args::Moe(args, None, Stages::Both)))?)
+        Ok(py.detach(|| self.plan.run(operand::stream(stream), Args::Moe(args, x_scale, Stages::Both)))?)
     }
 }

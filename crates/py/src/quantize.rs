@@ -13,14 +13,15 @@ pub(crate) fn quantize(
     py: Python<'_>,
     device: &Device,
     stream: usize,
-    scheme: &str,
+    scheme: (&str, usize),
     dtype: &str,
     size: (usize, usize),
     tensors: (Tensor, Tensor, Tensor),
 ) -> Result<()> {
     let ((rows, columns), (x, mut codes, mut scales)) = (size, tensors);
     let place = device.inner.place();
-    let spec = QuantizeSpec { scheme: formats::scheme(scheme)?, dtype: formats::dtype(dtype)?, rows, columns };
+    let dtype = formats::dtype(dtype)?;
+    let spec = QuantizeSpec { scheme: formats::scheme(scheme.0, scheme.1, dtype)?, dtype, rows, columns };
     let args = QuantizeArgs { x: x.mem(place), codes: codes.mem_mut(place), scales: scales.mem_mut(place) };
     Ok(py.detach(|| device.inner.backend().quantize(operand::stream(stream), &spec, args))?)
 }

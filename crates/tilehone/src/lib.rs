@@ -19,6 +19,7 @@ mod backends;
 pub mod coverage;
 mod device;
 mod dispatch;
+mod fold;
 pub mod foreign;
 mod log;
 mod plan;
@@ -30,6 +31,8 @@ mod tuning;
 #[doc(hidden)]
 pub use backends::{catalog_for, catalogs, gpu_count, open_backend};
 pub use device::{Device, default_place, parse_place};
+#[doc(hidden)]
+pub use fold::Folded;
 pub use log::log_to_stderr;
 #[doc(hidden)]
 pub use log::log_with;
