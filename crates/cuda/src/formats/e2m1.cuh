@@ -1,9 +1,8 @@
-// The decoder of e2m1 codes, for MXFP4 and NVFP4 experts. e4m3.cuh says what each name is for.
+// The decoder of e2m1 codes, for MXFP4 experts. e4m3.cuh says what each name is for.
 //
 // Codes    Nibble i of a word is its i-th weight's magnitude. Bit 7 of byte i is the sign of weight i, and bit 3 that
 //          of weight 4 + i.
 // Scales   A folded row has a u16, whose nibble q raises group q by that many binades, from 2^-5.
-//          NVFP4 has the checkpoint's e4m3 bytes, whose every product with a code is exact in either 16-bit type.
 #pragma once
 #include "panel.cuh"
 
@@ -16,31 +15,22 @@ INLINE u32 high_half(u32 word) {
   return word;
 }
 
-constexpr bool NVFP4 = SCALE == SCALE_E4M3;
-
 // No bf16 factor can lift a subnormal far enough.
-constexpr float shortfall(int type) { return type != BF16 ? 1 : FOLDED ? 128 : NVFP4 ? 512 : 1; }
+constexpr float shortfall(int type) { return FOLDED && type == BF16 ? 128 : 1; }
 
 struct Codes {
   const Share& share;
   u32 words[2][WORDS];
   u32 scales[2];  // each row's E8M0 byte
   u32 nibbles;    // or if folded, both rows' binades
-  u32 bytes;      // or for NVFP4, both rows' scales of the first 16 weights, and then of the rest
 
   INLINE void load(const u8* panel, u32 pass) {
     const u8* first_scale = panel + share.scales_at + (Row{0, 0, pass, 0}.scales_at() - CODE_BYTES);
     share.load_nibbles(words, panel, pass);
-    if (MX_SCALES) scales[0] = first_scale[0], scales[1] = first_scale[4];
-    if (NVFP4) bytes = *reinterpret_cast<const u32*>(panel + share.scales_at + pass * PASS_GROUPS);
+    if (GROUP_SCALES) scales[0] = first_scale[0], scales[1] = first_scale[4];
     if (FOLDED) nibbles = *reinterpret_cast<const u32*>(first_scale);
   }
-  INLINE u32 binades(int h) const { return FOLDED ? nibbles >> share.nibble >> 16 * h & 15 : 5; }
-  // NVFP4's scale of weights 4j to 4j + 3 of row h, twice. In bf16 it is 2^119 times too large.
-  INLINE u32 e4m3_scale(int type, int h, int j) const {
-    const u32 of_rows = widen_e4m3(type, bytes, j / 4);
-    return both_halves(type == BF16 ? multiply_pairs(BF16, of_rows, 0x7b007b00) : of_rows, h);
-  }
+  INLINE u32 binades(int h) const { return nibbles >> share.nibble >> 16 * h & 15; }
 
   // Row h's magnitudes {0, 0.5, 1, 1.5, 2, 3, 4, 6} * 2^(binades - 5), in e4m3 or as the high bytes of f16s.
   INLINE uint2 e4m3_table(int h) const {
@@ -60,14 +50,10 @@ struct Codes {
   // Weights 4j + 2 * half and the next of row h, as a 16-bit pair.
   INLINE u32 pair(int type, int h, int j, int half) const {
     const u32 interleave = half ? 0x7362 : 0x5140;
-    if (type == F16) {
-      const u32 values = permute(0, look_up(f16_table(h), h, j) | signs(h, j), interleave);
-      return NVFP4 ? multiply_pairs(F16, values, e4m3_scale(F16, h, j)) : values;
-    }
+    if (type == F16) return permute(0, look_up(f16_table(h), h, j) | signs(h, j), interleave);
     // With the exponent's high bits clear, a bf16's low byte counts steps of 2^-133. One look-up then gives the
     // magnitudes times 2^-128, and a multiplication, which another unit does, the rest.
     const u32 tiny = permute(look_up(make_uint2(0x30201000, 0xc0806040), h, j), signs(h, j), interleave);
-    if (NVFP4) return multiply_pairs(BF16, tiny, e4m3_scale(BF16, h, j));
     return multiply_pairs(BF16, tiny, FOLDED ? 0x79807980 + binades(h) * 0x00800080 : 0x7f007f00);
   }
 
@@ -81,8 +67,8 @@ struct Codes {
   INLINE void wide(int type, u32 (&fragment)[4], int step) const {
     UNROLLED_FOR (int i = 0; i < 4; i++) {
       fragment[i] = pair(type, i % 2, step, i / 2);
-      if (MX_SCALES) fragment[i] = multiply_pairs(BF16, fragment[i], 0x40004000);
-      if (MX_SCALES) fragment[i] = times_e8m0(fragment[i], scales[i % 2]);
+      if (GROUP_SCALES) fragment[i] = multiply_pairs(BF16, fragment[i], 0x40004000);
+      if (GROUP_SCALES) fragment[i] = times_e8m0(fragment[i], scales[i % 2]);
     }
   }
 };

@@ -29,13 +29,13 @@ struct Description {
 
 const fn describe(format: WeightFormat) -> Description {
     use Scaling::{BlockScales, Folded, GroupScales, RowScales};
-    let (e4m3, e2m1) = (include_str!("e4m3.cuh"), include_str!("e2m1.cuh"));
+    let e4m3 = include_str!("e4m3.cuh");
     let (decoder, is_native, forms): (_, _, &[_]) = match format {
         WeightFormat::Fp8 => (e4m3, true, &[BlockScales]),
         WeightFormat::Mxfp8 => (e4m3, true, &[Folded, GroupScales]),
-        WeightFormat::Mxfp4 => (e2m1, false, &[Folded, GroupScales]),
+        WeightFormat::Mxfp4 => (include_str!("e2m1.cuh"), false, &[Folded, GroupScales]),
         WeightFormat::Int4 => (include_str!("int4.cuh"), false, &[GroupScales]),
-        WeightFormat::Nvfp4 => (e2m1, false, &[GroupScales]),
+        WeightFormat::Nvfp4 => (include_str!("nvfp4.cuh"), false, &[GroupScales]),
         WeightFormat::Fp8Channel => (e4m3, true, &[RowScales]),
         WeightFormat::Unquantized => (include_str!("half.cuh"), true, &[RowScales]),
         WeightFormat::Fp8Tiles => (e4m3, true, &[]),

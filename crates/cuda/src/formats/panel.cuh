@@ -24,7 +24,6 @@
 static_assert(CODE_BITS == 4 || CODE_BITS == 8 || CODE_BITS == 16, "codes of this width have no layout");
 constexpr int WORDS = CODE_BITS, PER_WORD = 32 / WORDS;  // the words that hold 32 codes, and the codes in each
 constexpr u32 CODE_BYTES = 256 * 16 * CODE_BITS, PANEL_BYTES = CODE_BYTES + 256 * ROW_SCALE_BYTES;
-constexpr bool MX_SCALES = GROUP_SCALES && SCALE == SCALE_E8M0;                // E8M0 bytes that the decoder applies
 constexpr u32 SCALE_SIZE = SCALE == SCALE_BF16 || SCALE == SCALE_F16 ? 2 : 1;  // of those that follow the codes
 constexpr u32 PASS_GROUPS = 16 * GROUPS, ZEROS_AT = CODE_BYTES + 256 * GROUPS * SCALE_SIZE;
 
@@ -49,7 +48,7 @@ struct Share {
     const Row row{warp, lane_id() / 4, 0, 0};
     const u32 q = lane_id() % 4;
     codes_at = held(row.chunk_at(q * (WORDS / 4)));
-    if (GROUP_SCALES && !MX_SCALES) {
+    if (GROUP_SCALES && SCALE != SCALE_E8M0) {
       const u32 index = row.group_index(q * GROUPS / 4);
       scales_at = held(CODE_BYTES + index * SCALE_SIZE), zeros_at = ZERO_POINTS ? held(ZEROS_AT + index) : 0;
     } else {
