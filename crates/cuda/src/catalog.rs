@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use tilehone_core::{Candidate, Catalog, Entry, GemmInput, Kernel, Libtype, Problem, Result, Spec, Target, kernel_id};
+use tilehone_core::{Candidate, Catalog, Entry, Kernel, Libtype, Problem, Result, Spec, Target, kernel_id};
 
 use crate::chip::Chip;
 use crate::runtime::Source;
@@ -57,10 +57,7 @@ impl Catalog for CudaCatalog {
 
     fn suits(&self, call: &Spec, kernel: &Kernel) -> bool {
         let (Spec::Gemm(call), Libtype::Cublaslt) = (call, kernel.libtype) else { return true };
-        let m = call.problem.m;
-        let in_columns =
-            matches!(call.input, GemmInput::Values(_)) || call.input == GemmInput::column_major(&call.problem);
-        m.is_multiple_of(4) && in_columns
+        gemm::cublaslt::suits(call)
     }
 
     fn slow_path(&self, call: &Spec) -> Option<&'static str> {

@@ -1,7 +1,8 @@
-//! FP8 block-scale GEMM: its four families of kernels, and the choice among them.
+//! GEMM: its four families of kernels, and the choice among them.
 
 mod cost;
-mod cublaslt;
+pub mod cublaslt;
+mod form;
 mod mma;
 mod operands;
 mod plan;
@@ -15,9 +16,7 @@ use std::sync::LazyLock;
 pub use plan::GemmPlan;
 #[cfg(test)]
 pub use plan::Staging;
-use tilehone_core::{
-    Candidate, Dtype, Entry, Error, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, QuantScheme, Result, Role,
-};
+use tilehone_core::{Candidate, Dtype, Entry, Error, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, Result, Role};
 
 use self::cost::cheapest;
 use crate::chip::Chip;
@@ -30,12 +29,12 @@ pub enum Config {
     Stream(stream::Config),
     Tile(tile::Config),
     Mma(mma::Config),
-    Cublaslt,
+    Cublaslt(cublaslt::Config),
 }
 
 pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
     let hopper = stream::Config::all().map(Config::Stream).chain(tile::Config::all().map(Config::Tile));
-    let others = mma::CONFIGS.map(Config::Mma).into_iter().chain([Config::Cublaslt]);
+    let others = mma::CONFIGS.map(Config::Mma).into_iter().chain(cublaslt::CONFIGS.map(Config::Cublaslt));
     Registry::new(hopper.chain(others).collect(), |config| config.entry().name)
 });
 
@@ -53,7 +52,7 @@ impl Config {
             Self::Stream(config) => (Libtype::Wgmma, config.to_string(), config.shape.tokens, config.shape.split),
             Self::Tile(config) => (Libtype::Wgmma, config.to_string(), config.shape.tile_m(), config.shape.split),
             Self::Mma(config) => (Libtype::Mma, config.to_string(), config.tile_m(), config.warps_k),
-            Self::Cublaslt => (Libtype::Cublaslt, "blockscale".into(), 128, 1),
+            Self::Cublaslt(config) => (Libtype::Cublaslt, config.name.into(), 128, 1),
         };
         Entry { libtype, name: format!("{libtype}_{name}"), role: Role::Gemm, block_m, split_k }
     }
@@ -61,8 +60,9 @@ impl Config {
     pub fn fits(&self, problem: &GemmProblem) -> Result<()> {
         let refusal = match self {
             Self::Tile(config) => config.shape.refusal(problem),
-            Self::Cublaslt => cublaslt::refusal(problem),
-            Self::Stream(_) | Self::Mma(_) => None,
+            Self::Stream(config) => config.shape.refusal(problem),
+            Self::Cublaslt(config) => config.refusal(problem),
+            Self::Mma(_) => None,
         };
         refusal.map_or(Ok(()), |reason| Err(Error::Unsupported(format!("`{}` {reason}", self.entry().name))))
     }
@@ -71,7 +71,7 @@ impl Config {
     pub fn needs_quantizer(&self, chip: Chip, spec: &GemmSpec) -> Option<Dtype> {
         match (self, spec.input) {
             (Self::Stream(config), _) if config.shape.quantizes(chip, spec).is_some() => None,
-            (_, GemmInput::Values(dtype)) => Some(dtype),
+            (_, GemmInput::Values(dtype)) => spec.problem.token_scheme(spec.ue8m0).map(|_| dtype),
             (_, GemmInput::Quantized { .. }) => None,
         }
     }
@@ -80,12 +80,12 @@ impl Config {
     pub fn sources(&self, problem: &GemmProblem) -> Result<Vec<Source>> {
         self.fits(problem)?;
         let mut sources = match self {
-            Self::Stream(config) => config.shape.sources(problem.layout),
+            Self::Stream(config) => config.shape.sources(problem),
             Self::Tile(config) => config.shape.sources(problem),
-            Self::Mma(config) => vec![config.source(problem.layout)],
-            Self::Cublaslt => Vec::new(),
+            Self::Mma(config) => config.sources(problem),
+            Self::Cublaslt(_) => Vec::new(),
         };
-        for scheme in [false, true].map(QuantScheme::fp8_rows) {
+        for scheme in [false, true].into_iter().filter_map(|ue8m0| problem.token_scheme(ue8m0)) {
             sources.extend([Dtype::Bf16, Dtype::F16].map(|dtype| quantize::source(scheme, dtype)));
         }
         Ok(sources)
@@ -101,9 +101,8 @@ pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<Candidate> {
     let best = costs.first().map_or(0.0, |cost| cost.1);
     costs.retain(|cost| cost.1 <= HOPELESS * best);
     costs.extend(cheapest(mma::CONFIGS.iter().map(|config| (Config::Mma(*config), config.cost(chip, problem))), 2));
-    if cublaslt::refusal(problem).is_none() {
-        costs.push((Config::Cublaslt, 1.2 * best + 4.0));
-    }
+    let of_library = cublaslt::CONFIGS.into_iter().filter(|config| config.refusal(problem).is_none());
+    costs.extend(of_library.map(|config| (Config::Cublaslt(config), config.cost(chip, problem, best))));
     let candidate = |(config, predicted_us): (Config, f64)| {
         let Entry { libtype, name, .. } = config.entry();
         Candidate { kernel: Kernel { libtype, name, name2: None }, predicted_us }

@@ -1,18 +1,28 @@
 //! What every GEMM kernel is given, and the tensor maps over it.
 
-use tilehone_core::{BLOCK, Dtype, Result, Stream, WeightLayout};
+use tilehone_core::{BLOCK, Dtype, GemmSpec, Result, Stream, WeightLayout};
 
+use super::form::token_strides;
 use crate::runtime::args::kernel_struct;
 use crate::runtime::{Context, Pointer, TensorMap, TensorView, Unit};
 
 kernel_struct! {
-    /// The twin of `Operands` in `operands.cuh`. Rows of `x` and `w` are whole K blocks.
+    /// The twin of `Operands` in `operands.cuh`. `n` counts the rows of all matrices.
     pub struct Operands<'a> {
         x: Pointer<'a>, w: Pointer<'a>, x_scale: Pointer<'a>, w_scale: Pointer<'a>, bias: Pointer<'a>, out: Pointer<'a>,
         m: usize, n: usize, k_blocks: usize,
         token_stride: usize, block_stride: usize,
         out_type: Dtype, bias_type: Dtype,
         constant_weights: u32,
+    }
+    /// The twin of `Batch` in `operands.cuh`.
+    pub struct Batch in batch { rows: usize, tiles: usize, k: usize, token_stride: usize, matrix_stride: usize }
+}
+
+impl Batch {
+    pub fn new(spec: &GemmSpec, tile_rows: usize) -> Self {
+        let (rows, [token_stride, matrix_stride]) = (spec.problem.n, token_strides(spec));
+        Self { rows, tiles: rows.div_ceil(tile_rows), k: spec.problem.padded_k(), token_stride, matrix_stride }
     }
 }
 
@@ -21,16 +31,7 @@ impl Operands<'_> {
         (self.m, self.n, self.k_blocks)
     }
 
-    /// One swizzled K block of `rows` tokens per copy.
-    pub fn token_map(&self, context: &Context, rows: usize, wide_fetch: bool) -> Result<TensorMap> {
-        let (m, _, k_blocks) = self.sizes();
-        let k = k_blocks * BLOCK;
-        let (sizes, box_sizes) = (&[k, m], &[BLOCK, rows]);
-        TensorView { address: self.x, element: Unit::Byte, sizes, strides: &[k], box_sizes, swizzle: 128, wide_fetch }
-            .encode(context)
-    }
-
-    /// `blocks` K blocks of `rows` weight rows per copy, in the views of `weights.cuh`.
+    /// `blocks` K blocks of `rows` rows of FP8 weights per copy, in the views of `weights.cuh`.
     pub fn weight_map(
         &self,
         context: &Context,
@@ -49,6 +50,18 @@ impl Operands<'_> {
         TensorView { address: self.w, element: Unit::Byte, sizes, strides, box_sizes, swizzle, wide_fetch }
             .encode(context)
     }
+}
+
+/// One swizzled K block of `rows` rows per copy. `sizes` starts with the bytes of a row.
+pub fn block_map(
+    context: &Context,
+    address: Pointer<'_>,
+    (sizes, strides): (&[usize], &[usize]),
+    rows: usize,
+    wide_fetch: bool,
+) -> Result<TensorMap> {
+    let box_sizes = &[BLOCK, rows];
+    TensorView { address, element: Unit::Byte, sizes, strides, box_sizes, swizzle: 128, wide_fetch }.encode(context)
 }
 
 /// A loaded kernel of one family.

@@ -1,7 +1,8 @@
 //! A GEMM call from its operands to its launches, whatever the kernel: checks, staging and chunks.
 
-use tilehone_core::{Args, Dtype, GemmArgs, GemmInput, GemmSpec, Plan, QuantScheme, QuantizeSpec, Result, Stream};
+use tilehone_core::{Args, Dtype, GemmArgs, GemmInput, GemmSpec, Plan, QuantizeSpec, Result, Stream};
 
+use super::form::row_blocks;
 use super::operands::{Engine, Operands};
 use super::{Config, cublaslt, mma, stream, tile};
 use crate::chip::Chip;
@@ -31,9 +32,10 @@ impl Staging {
         let problem = &spec.problem;
         let quantizes = config.needs_quantizer(chip, spec).is_some();
         let copies_codes = quantizes || problem.k != problem.padded_k();
-        let code_bytes = if copies_codes { problem.padded_k() } else { 0 };
-        let scale_bytes = if quantizes { 4 * problem.k_blocks() } else { 0 };
-        let scratch = |rows| if config == Config::Cublaslt { cublaslt::Scratch::new(spec, rows).bytes } else { 0 };
+        let code_bytes = if copies_codes { problem.batch * problem.padded_k() } else { 0 };
+        let scale_bytes = if quantizes { 4 * problem.token_scales() } else { 0 };
+        let scratch =
+            |rows| if matches!(config, Config::Cublaslt(_)) { cublaslt::Scratch::new(spec, rows).bytes } else { 0 };
         let row_bytes = code_bytes + scale_bytes + (scratch(1024) - scratch(0)).div_ceil(1024);
         let most = (WORKSPACE_LIMIT.saturating_sub(scratch(0)) / row_bytes.max(1)).min(MOST_ROWS);
         // Chunks are even, and whole tiles of every height where they are large enough for that to matter.
@@ -61,29 +63,32 @@ pub struct GemmPlan {
     context: &'static Context,
     spec: GemmSpec,
     staging: Staging,
-    quantizer: Option<(Function, Dtype)>,
+    quantizer: Option<(Function, QuantizeSpec)>,
     engine: Box<dyn Engine>,
 }
 
 impl GemmPlan {
     pub fn new(context: &'static Context, spec: &GemmSpec, config: Config) -> Result<Self> {
         config.fits(&spec.problem)?;
-        let (staging, layout) = (Staging::new(context.chip, spec, config), spec.problem.layout);
+        let staging = Staging::new(context.chip, spec, config);
         let engine: Box<dyn Engine> = match config {
             Config::Stream(config) => Box::new(stream::Loaded::new(context, config, spec)?),
             Config::Tile(config) => Box::new(tile::Loaded::new(context, config, spec, staging.scale_strides)?),
-            Config::Mma(config) => Box::new(mma::Loaded { kernel: context.function(&config.source(layout))?, config }),
-            Config::Cublaslt => {
+            Config::Mma(config) => Box::new(mma::Loaded::new(context, config, spec)?),
+            Config::Cublaslt(_) => {
                 Box::new(cublaslt::Loaded::new(context, spec, staging.chunk_rows, staging.scale_strides)?)
             }
         };
-        let quantizer = |dtype| {
+        // A batch of FP8 has whole blocks, so its matrices' parts of a token are quantised as one row.
+        let quantizer = |(scheme, dtype)| {
+            let kernel = context.function(&quantize::source(scheme, dtype))?.beside_big_kernels()?;
             Ok((
-                context.function(&quantize::source(QuantScheme::fp8_rows(spec.ue8m0), dtype))?.beside_big_kernels()?,
-                dtype,
+                kernel,
+                QuantizeSpec { scheme, dtype, rows: spec.problem.m, columns: spec.problem.batch * spec.problem.k },
             ))
         };
-        let quantizer = config.needs_quantizer(context.chip, spec).map(quantizer).transpose()?;
+        let quantized = spec.problem.token_scheme(spec.ue8m0).zip(config.needs_quantizer(context.chip, spec));
+        let quantizer = quantized.map(quantizer).transpose()?;
         Ok(Self { context, spec: *spec, staging, quantizer, engine })
     }
 
@@ -100,8 +105,8 @@ impl GemmPlan {
             bias: context.pointer("bias", args.bias, bias_type.bytes())?,
             out: context.pointer("out", args.out.as_mem(), 16)?,
             m: problem.m,
-            n: problem.n,
-            k_blocks: problem.k_blocks(),
+            n: problem.batch * problem.n,
+            k_blocks: row_blocks(problem),
             token_stride: self.staging.scale_strides[0],
             block_stride: self.staging.scale_strides[1],
             out_type: spec.out,
@@ -114,17 +119,21 @@ impl GemmPlan {
     fn run_chunk(&self, stream: Stream, whole: &Operands<'_>, workspace: Pointer<'_>, first: usize) -> Result<()> {
         let (problem, staging) = (&self.spec.problem, &self.staging);
         let rows = staging.chunk_rows.min(problem.m - first);
-        let x = whole.x.at(first * problem.k * self.quantizer.map_or(1, |(_, dtype)| dtype.bytes()));
-        let x_scale = match self.quantizer {
-            Some(_) => workspace.at(staging.scales_at),
-            None => whole.x_scale.at(first * staging.scale_strides[0] * 4),
+        let (x, x_scale) = match self.spec.input {
+            GemmInput::Values(dtype) => {
+                let x_scale = if self.quantizer.is_some() { workspace.at(staging.scales_at) } else { Pointer::NULL };
+                (whole.x.at(first * self.spec.strides()[0] * dtype.bytes()), x_scale)
+            }
+            GemmInput::Quantized { scale_strides } => {
+                (whole.x.at(first * self.spec.strides()[0]), whole.x_scale.at(first * scale_strides[0] * 4))
+            }
         };
-        let (codes, out) = (if staging.copies_codes { workspace } else { x }, whole.out.at(first * problem.n * 2));
-        if let Some((kernel, dtype)) = self.quantizer {
-            let spec = QuantizeSpec { scheme: QuantScheme::fp8_rows(self.spec.ue8m0), dtype, rows, columns: problem.k };
-            let (code_columns, scale_strides) = (problem.padded_k(), staging.scale_strides);
+        let (codes, out) =
+            (if staging.copies_codes { workspace } else { x }, whole.out.at(first * whole.n * self.spec.out.bytes()));
+        if let Some((kernel, spec)) = self.quantizer {
+            let (code_columns, scale_strides) = (problem.batch * problem.padded_k(), staging.scale_strides);
             let to = quantize::Output { codes, code_columns, scales: x_scale, scale_strides };
-            quantize::launch(kernel, stream, &spec, x, to)?;
+            quantize::launch(kernel, stream, &QuantizeSpec { rows, ..spec }, x, to)?;
         } else if staging.copies_codes {
             self.context.pad_rows(stream, x, codes, problem.k, problem.padded_k(), rows)?;
         }

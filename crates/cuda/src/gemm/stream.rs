@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use tilehone_core::{BLOCK, Dtype, GemmInput, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
+use tilehone_core::{BLOCK, Dtype, Error, GemmInput, GemmProblem, GemmSpec, Result, Stream, WeightFormat};
 
 use super::cost::{blocked_share, cheapest, narrow_share, overlapped};
-use super::operands::{Engine, Operands};
+use super::form::{Form, has_aligned_rows, is_aligned, row_blocks, row_bytes};
+use super::operands::{Batch, Engine, Operands, block_map};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
 use crate::runtime::args::kernel_struct;
 use crate::runtime::{Context, Function, Geometry, Pointer, Source};
@@ -22,7 +23,7 @@ pub struct Shape {
     pub tokens: usize,
     /// Weight rows per tile.
     pub rows: usize,
-    /// K blocks per stage.
+    /// K blocks, of 128 bytes, per stage.
     pub blocks: usize,
     /// CTAs of a cluster that share a tile's K.
     pub split: usize,
@@ -70,54 +71,70 @@ kernel_struct! {
         tokens_at: usize, scales_at: usize, inbox_at: usize, barriers_at: usize,
         x_type: Dtype,
     }
-    struct Args<'a> { operands: Operands<'a>, layout: Layout }
+    struct Args<'a> { operands: Operands<'a>, layout: Layout, batch: Batch }
 }
 
 impl Shape {
     fn all() -> impl Iterator<Item = Self> {
-        let tiles =
-            [8, 16, 32, 48, 64].into_iter().flat_map(|tokens| (32..=128).step_by(16).map(move |rows| (tokens, rows)));
-        let cuts = [(2, 1), (2, 2), (2, 4), (4, 1), (4, 2), (4, 4)];
+        let heights = [8, 16, 32, 48, 64, 96, 128].into_iter();
+        let tiles = heights.flat_map(|tokens| (16..=128).step_by(16).map(move |rows| (tokens, rows)));
+        let cuts = [(2, 1), (2, 2), (2, 4), (2, 8), (4, 1), (4, 2), (4, 4), (4, 8)];
         let shapes =
             tiles.flat_map(move |(tokens, rows)| cuts.map(|(blocks, split)| Self { tokens, rows, blocks, split }));
-        // Each block of a stage has its own accumulators and scales.
-        shapes.filter(|shape| shape.tokens * shape.blocks <= 128)
+        shapes.filter(|shape| {
+            shape.tokens * shape.blocks <= 256 && shape.tokens <= 2 * shape.rows && shape.stages_in(SHARED_LIMIT) >= 2
+        })
+    }
+
+    /// With FP8, each block of a stage has its own accumulators and scales. The finest cuts are for routers.
+    const fn takes_fp8(&self) -> bool {
+        self.tokens * self.blocks <= 128 && self.rows >= 32 && self.split <= 4
+    }
+
+    pub fn refusal(&self, problem: &GemmProblem) -> Option<&'static str> {
+        if problem.weights == WeightFormat::Unquantized {
+            (!has_aligned_rows(problem)).then_some("needs the K of 16-bit weights to be a multiple of 8")
+        } else {
+            (!self.takes_fp8()).then_some("reads only 16-bit weights")
+        }
     }
 
     pub const fn math_wgs(&self) -> usize {
         self.rows.div_ceil(64)
     }
 
-    const fn can_quantize(&self) -> bool {
-        self.tokens <= QUANTIZERS
+    fn can_quantize(&self, problem: &GemmProblem) -> bool {
+        problem.weights == WeightFormat::Fp8 && self.tokens <= QUANTIZERS
     }
 
     /// The type of a call's tokens, if the kernel quantises them itself.
     pub fn quantizes(&self, chip: Chip, spec: &GemmSpec) -> Option<Dtype> {
-        let GemmProblem { m, n, k, .. } = spec.problem;
+        let GemmProblem { m, n, k, batch, .. } = spec.problem;
         // Every CTA repeats the work, so past these sizes a launch of its own is faster.
-        let few = self.can_quantize() && m <= self.tokens && (m <= 8 || k <= 1024);
+        let few = self.can_quantize(&spec.problem) && m <= self.tokens && (m <= 8 || k <= 1024);
         // With those warps, two CTAs no longer fit on an SM.
-        let one_wave = self.split == 1 || n.div_ceil(self.rows) * self.split <= chip.resident(self.split);
+        let one_wave = self.split == 1 || batch * n.div_ceil(self.rows) * self.split <= chip.resident(self.split);
         match spec.input {
-            GemmInput::Values(dtype) if few && one_wave && !spec.ue8m0 && k.is_multiple_of(BLOCK) => Some(dtype),
+            GemmInput::Values(dtype) if few && one_wave && k.is_multiple_of(BLOCK) => Some(dtype),
             _ => None,
         }
     }
 
     /// Every variant that a call can take, that of the tuner's call first.
-    pub fn sources(&self, layout: WeightLayout) -> Vec<Source> {
-        let variants = [false, true].into_iter().filter(|&quantizes| !quantizes || self.can_quantize());
-        variants.map(|quantizes| self.source(layout, quantizes)).collect()
+    pub fn sources(&self, problem: &GemmProblem) -> Vec<Source> {
+        let variants: &[_] = if self.can_quantize(problem) { &[None, Some(false), Some(true)] } else { &[None] };
+        let of_form = |form| variants.iter().map(move |&ue8m0| self.source(form, ue8m0));
+        Form::all(problem).into_iter().flat_map(of_form).collect()
     }
 
-    fn source(&self, layout: WeightLayout, quantizes: bool) -> Source {
-        Source::new::<Args>("gemm_stream", include_str!("stream.cu"))
+    /// `ue8m0` is given if the kernel quantises its tokens.
+    fn source(&self, form: Form, ue8m0: Option<bool>) -> Source {
+        form.define(Source::new::<Args>("gemm_stream", include_str!("stream.cu")))
             .define("TOKENS", self.tokens)
             .define("MATH_WGS", self.math_wgs())
             .define("BLOCKS", self.blocks)
-            .define("QUANTIZERS", if quantizes { QUANTIZERS } else { 0 })
-            .define("SHUFFLED", layout == WeightLayout::Preshuffled)
+            .define("QUANTIZERS", if ue8m0.is_some() { QUANTIZERS } else { 0 })
+            .define("UE8M0", ue8m0 == Some(true))
     }
 
     const fn stage_bytes(&self) -> usize {
@@ -126,12 +143,13 @@ impl Shape {
 
     /// Partial sums that a rank receives: 16 rows from every other rank, for each warp that it owns.
     const fn inbox_bytes(&self) -> usize {
-        4 * self.math_wgs() / self.split * (self.split - 1) * self.tokens * 64
+        (4 * self.math_wgs()).div_ceil(self.split) * (self.split - 1) * self.tokens * 64
     }
 
     /// The stages that fit in `limit`, leaving room for what an MMA reads past the last one.
     const fn stages_in(&self, limit: usize) -> usize {
-        (limit - self.inbox_bytes() - 64 - (self.math_wgs() * 64 - self.rows) * BLOCK / 2) / self.stage_bytes()
+        limit.saturating_sub(self.inbox_bytes() + 64 + (self.math_wgs() * 64 - self.rows) * BLOCK / 2)
+            / self.stage_bytes()
     }
 }
 
@@ -146,15 +164,10 @@ impl Config {
     }
 
     /// `quantizes` is the type of the tokens, if the kernel quantises them. Its many warps then need the whole SM.
-    pub fn layout(
-        &self,
-        chip: Chip,
-        (m, n, k_blocks): (usize, usize, usize),
-        quantizes: Option<Dtype>,
-    ) -> (Layout, Geometry) {
+    pub fn layout(&self, chip: Chip, problem: &GemmProblem, quantizes: Option<Dtype>) -> (Layout, Geometry) {
         let Self { shape, overlap } = *self;
-        let (tiles, token_tiles) = (n.div_ceil(shape.rows), m.div_ceil(shape.tokens));
-        let steps = k_blocks.div_ceil(shape.blocks * shape.split);
+        let (tiles, token_tiles) = (problem.batch * problem.n.div_ceil(shape.rows), problem.m.div_ceil(shape.tokens));
+        let steps = row_blocks(problem).div_ceil(shape.blocks * shape.split);
         // Every CTA gets as many tiles as the busiest must, so that none streams alone at the end.
         let tiles_each = if shape.split > 1 { 1 } else { tiles.div_ceil((chip.sms / token_tiles).max(1)) };
         let fitting = shape.stages_in(if overlap.half_ring && quantizes.is_none() { HALF_LIMIT } else { SHARED_LIMIT });
@@ -188,19 +201,20 @@ impl Config {
     }
 
     fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
-        let (Self { shape, overlap }, (layout, geometry)) =
-            (self, self.layout(chip, (problem.m, problem.n, problem.k_blocks()), None));
+        let (Self { shape, overlap }, (layout, geometry)) = (self, self.layout(chip, problem, None));
         let ctas = layout.tiles * geometry.grid[1] * shape.split;
         let (waves, tokens) = (ctas.div_ceil(chip.resident(shape.split)) as f64, shape.tokens as f64);
         let load_clocks = 3.21 * (shape.rows + shape.tokens.min(problem.m)) as f64;
-        let math_clocks = (126.0 + 4.1 * tokens) * shape.math_wgs() as f64;
+        let is_fp8 = problem.weights != WeightFormat::Unquantized;
+        let math_clocks = if is_fp8 { 126.0 + 4.1 * tokens } else { 100.0 + 2.0 * tokens } * shape.math_wgs() as f64;
         let tile_clocks =
             layout.steps as f64 * (shape.blocks as f64 * load_clocks.max(math_clocks) + 21.5) + 9.74 * tokens;
         let busy = waves * (tile_clocks / CLOCKS_PER_US + (0.21 + 0.008 * tokens) * f64::from(layout.split_shift));
-        let memory = (problem.n * (problem.padded_k() + 2 * problem.m)) as f64 / chip.bytes_per_us;
+        let memory = (problem.batch * problem.n * (row_bytes(problem) + 2 * problem.m)) as f64 / chip.bytes_per_us;
 
         // Two small CTAs fit on an SM, so the next call starts at once; but some SMs then get two of the same call.
-        let pairs_up = geometry.shared_bytes <= HALF_LIMIT && shape.tokens * shape.blocks * shape.math_wgs() <= 128;
+        let sums = if is_fp8 { shape.blocks } else { 1 };
+        let pairs_up = geometry.shared_bytes <= HALF_LIMIT && shape.tokens * sums * shape.math_wgs() <= 128;
         let crowding = if pairs_up && 2 * ctas > chip.sms { 1.19 } else { 1.0 };
         let blocked = if pairs_up { 0.0 } else { blocked_share(chip, ctas) };
         let blocked = chip.blocked_loss * if overlap.admit_early { blocked } else { blocked.max(0.27) };
@@ -215,39 +229,54 @@ pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
     let least = |shape| (shape, costs(shape).map(|cost| cost.1).fold(f64::INFINITY, f64::min));
     // Many shapes come within the model's error of each other, so only the leading ones try each depth of prefetch.
     let likely = |(rank, (shape, _))| costs(shape).filter(move |cost| rank < 3 || cost.0.overlap.prefetch == 1);
-    cheapest(Shape::all().map(least), 20).into_iter().enumerate().flat_map(likely).collect()
+    cheapest(Shape::all().filter(|shape| shape.refusal(problem).is_none()).map(least), 20)
+        .into_iter()
+        .enumerate()
+        .flat_map(likely)
+        .collect()
 }
 
 pub struct Loaded {
     context: &'static Context,
     kernel: Function,
     config: Config,
-    layout: WeightLayout,
+    problem: GemmProblem,
+    form: Form,
+    batch: Batch,
     quantizes: Option<Dtype>,
 }
 
 impl Loaded {
     pub fn new(context: &'static Context, config: Config, spec: &GemmSpec) -> Result<Self> {
-        let (layout, quantizes) = (spec.problem.layout, config.shape.quantizes(context.chip, spec));
-        Ok(Self {
-            context,
-            kernel: context.function(&config.shape.source(layout, quantizes.is_some()))?.beside_big_kernels()?,
-            config,
-            layout,
-            quantizes,
-        })
+        if !is_aligned(spec) {
+            return Err(Error::Unsupported("the wgmma kernels need the strides of x to be multiples of 8".into()));
+        }
+        let (form, quantizes) = (Form::of(spec), config.shape.quantizes(context.chip, spec));
+        let kernel =
+            context.function(&config.shape.source(form, quantizes.map(|_| spec.ue8m0)))?.beside_big_kernels()?;
+        let batch = Batch::new(spec, config.shape.rows);
+        Ok(Self { context, kernel, config, problem: spec.problem, form, batch, quantizes })
     }
 }
 
 impl Engine for Loaded {
     fn launch(&self, stream: Stream, operands: &Operands<'_>, _scratch: Pointer<'_>) -> Result<()> {
-        let (shape, (layout, geometry)) =
-            (self.config.shape, self.config.layout(self.context.chip, operands.sizes(), self.quantizes));
-        let w_map = operands.weight_map(self.context, self.layout, [shape.rows, shape.blocks], false)?;
-        let maps = match self.quantizes {
-            Some(_) => [w_map; 2],
-            None => [w_map, operands.token_map(self.context, shape.tokens.min(operands.m), false)?],
+        let Self { context, config: Config { shape, .. }, form, batch, .. } = *self;
+        let problem = GemmProblem { m: operands.m, ..self.problem };
+        let ((layout, geometry), row_bytes) =
+            (self.config.layout(context.chip, &problem, self.quantizes), row_bytes(&problem));
+        let w_map = if form.weights == WeightFormat::Unquantized {
+            block_map(context, operands.w, (&[row_bytes, operands.n], &[row_bytes]), shape.rows, false)?
+        } else {
+            operands.weight_map(context, form.layout, [shape.rows, shape.blocks], false)?
         };
-        self.kernel.launch(stream, &geometry, &maps, &Args { operands: *operands, layout })
+        let x_map = if self.quantizes.is_some() {
+            w_map
+        } else {
+            let sizes = &[row_bytes, problem.m, problem.batch][..2 + usize::from(form.is_batched)];
+            let strides = [batch.token_stride, batch.matrix_stride].map(|stride| stride * form.element_bytes());
+            block_map(context, operands.x, (sizes, &strides), shape.tokens.min(problem.m), false)?
+        };
+        self.kernel.launch(stream, &geometry, &[w_map, x_map], &Args { operands: *operands, layout, batch })
     }
 }

@@ -1,10 +1,11 @@
-// Block-scale FP8 GEMM for many tokens. One persistent CTA per SM; a tile is 64 tokens per math warpgroup by
+// FP8 GEMM for many tokens. One persistent CTA per SM; a tile is 64 tokens per math warpgroup by
 // PASSES * MMA_N columns, and a stage is one K block.
 //
-// Macros   The fields of `Shape` in tile.rs; WAVE_COLUMNS; SHUFFLED; ROW_SCALES, for x_scale in rows, which TMA reads
-//          four blocks at a time; GENERAL, for anything but bf16 rows of a multiple of 16 bytes with no bias.
+// Macros   Those of operands.cuh; the fields of `Shape` in tile.rs; WAVE_COLUMNS; SHUFFLED; ROW_SCALES, for x_scale in
+//          rows, which TMA reads four blocks at a time; GENERAL, for anything but bf16 rows of a multiple of 16 bytes
+//          with no bias.
 // Warps    4 * MATH_WGS warps multiply, promote and store. Four more load w, x (and its scales by TMA), w's scales, and
-//          x's scales by copy.
+//          x's scales by copy. Math warps fetch PER_CHANNEL scales themselves, and apply them as they store.
 // Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per math warp of
 //          the cluster. Math warps share no other barrier: each stages and stores its own 16 rows.
 //          gathered[i]: with SPLIT, other ranks -> the warp that owns those 16 rows, counts bytes.
@@ -30,14 +31,16 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
   const u64 out_policy = l2_policy(args.stream_out);
   float total[PASSES][ACC], scratch[1 + OVERLAP][ACC];
   ScaleRing ring;
+  ChannelScales channel;
   int2 origin = {};
   u32 out_buffer = 0;
   bool unstored = false;  // `total` holds a finished tile
-  if (GENERAL) wait_for_previous_grid();
+  if (GENERAL || PER_CHANNEL) wait_for_previous_grid();
 
   auto store = [&](int pass) {
     const u32 buffer = OUT_AT + warp / SPLIT * ROOM_BYTES + out_buffer * OUT_BYTES;
     if (OUT_BUFFERS > 1 && ++out_buffer == OUT_BUFFERS) out_buffer = 0;
+    if (PER_CHANNEL) channel.apply(pass, total[pass]);
     store_pass(out_map, args, buffer, origin.x + warp * 16, origin.y + pass * MMA_N, total[pass], out_policy);
   };
 
@@ -47,6 +50,7 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
     u32 stages[K_UNROLL] = {};
     float sx[K_UNROLL][2], sw[K_UNROLL][GROUPS];
     auto read_scales = [&](int block) {
+      if (PER_CHANNEL) return;
       const u32 stage = stages[block];
       UNROLLED_FOR (int g = 0; g < GROUPS; g++) sw[block][g] = shared_at<float>(SW_AT + stage * SW_BYTES)[g];
       if (block % SX_BLOCKS) return;
@@ -83,6 +87,7 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
       // The previous tile leaves while this one's first MMAs run: they only write scratch.
       if (first && STORES_LATE && unstored) store(pass);
       if (first && pass == PASSES - 1) origin = shared_at<int2>(ORIGIN_AT)[stage];
+      if (first && pass == PASSES - 1 && PER_CHANNEL) channel.fetch(args, origin.x + warp * 16, origin.y);
       if (!READS_AHEAD && pass == 0) read_scales(block);
       if (WAITS_AHEAD && pass == PASSES - 1 && more) acquire(block + 1);
       auto& d = scratch[step & OVERLAP];
@@ -91,8 +96,8 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
       pin<ACC>(d);
       if (pass == PASSES - 1) barrier_arrive_if<(CLUSTER > 1)>(empty + 8 * stage, lane < CLUSTER);
       UNROLLED_FOR (int i = 0; i < ACC; i++) {
-        const float scale = sx[block][i / 2 % 2] * sw[block][(pass * MMA_N + i / 4 * 8) / GROUP_COLS];
-        total[pass][i] = first ? scale * d[i] : fmaf(scale, d[i], total[pass][i]);
+        const float scale = PER_CHANNEL ? 1 : sx[block][i / 2 % 2] * sw[block][(pass * MMA_N + i / 4 * 8) / GROUP_COLS];
+        total[pass][i] = first && PER_BLOCK ? scale * d[i] : fmaf(scale, d[i], first ? 0 : total[pass][i]);
       }
       pin<ACC>(total[pass]);
       if (!OVERLAP && more) issue(step + 1);
@@ -122,7 +127,7 @@ INLINE void set_up_barriers(const Args& args, u32 warp) {
   if (warp >= 4 || !elect_one()) return;
   UNROLLED_FOR (u32 first = 0; first < STAGES; first += 4) {
     if (first + warp >= STAGES) break;
-    barrier_init(base + FULL_AT + 8 * (first + warp), 2 + GROUPS + (args.copy_scales ? 32 : 0));
+    barrier_init(base + FULL_AT + 8 * (first + warp), PER_CHANNEL ? 2 : 2 + GROUPS + (args.copy_scales ? 32 : 0));
     barrier_init(base + EMPTY_AT + 8 * (first + warp), MATH_WARPS * CLUSTER);
   }
   if (SPLIT > 1)

@@ -2,10 +2,11 @@
 
 use std::fmt;
 
-use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, WeightLayout};
+use tilehone_core::{BLOCK, Dtype, Error, GemmProblem, GemmSpec, Result, Stream, WeightFormat, WeightLayout};
 
 use super::cost::{blocked_share, cheapest, narrow_share, overlapped};
-use super::operands::{Engine, Operands};
+use super::form::Form;
+use super::operands::{Batch, Engine, Operands, block_map};
 use super::tile_shapes::{SHAPES, Shape};
 use super::walk::{Bands, Evict, Path, WAVE_COLUMNS, Walk};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
@@ -33,7 +34,7 @@ impl fmt::Display for Config {
 kernel_struct! {
     struct Args<'a> {
         operands: Operands<'a>, bands: Bands, steps: usize,
-        path: Path, stream_weights: bool, stream_out: bool, copy_scales: bool,
+        path: Path, stream_weights: bool, stream_out: bool, copy_scales: bool, batch: Batch,
     }
 }
 
@@ -68,16 +69,24 @@ impl Shape {
 
     /// With one turn of the loop per tile, copying the scales is faster than TMA's 16-byte rows.
     fn reads_row_scales(&self, problem: &GemmProblem) -> bool {
-        self.k_unroll.is_multiple_of(4) && problem.k_blocks() > 4 && self.shared_bytes(true) <= SHARED_LIMIT
+        let has_rows = problem.weights == WeightFormat::Fp8 && problem.batch == 1 && problem.k_blocks() > 4;
+        has_rows && self.k_unroll.is_multiple_of(4) && self.shared_bytes(true) <= SHARED_LIMIT
     }
 
     pub fn refusal(&self, problem: &GemmProblem) -> Option<&'static str> {
         let splits_groups = !(self.tile_n() / self.cluster[0]).is_multiple_of(16);
-        (problem.layout == WeightLayout::Preshuffled && splits_groups).then_some("cuts pre-shuffled groups of 16 rows")
+        if problem.weights == WeightFormat::Unquantized {
+            Some("reads only FP8 weights")
+        } else if problem.batch > 1 && !problem.n.is_multiple_of(self.tile_n() * self.cluster[1]) {
+            Some("has tiles that do not divide the N of a batch")
+        } else {
+            (problem.layout == WeightLayout::Preshuffled && splits_groups)
+                .then_some("cuts pre-shuffled groups of 16 rows")
+        }
     }
 
-    fn source(&self, layout: WeightLayout, variant: Variant) -> Source {
-        Source::new::<Args>("gemm_tile", include_str!("tile.cu"))
+    fn source(&self, form: Form, variant: Variant) -> Source {
+        form.define(Source::new::<Args>("gemm_tile", include_str!("tile.cu")))
             .define("MATH_WGS", self.math_wgs)
             .define("MMA_N", self.mma_n)
             .define("PASSES", self.passes)
@@ -89,7 +98,6 @@ impl Shape {
             .define("OUT_BUFFERS", self.out_buffers)
             .define("SPLIT", self.split)
             .define("WAVE_COLUMNS", WAVE_COLUMNS)
-            .define("SHUFFLED", layout == WeightLayout::Preshuffled)
             .define("ROW_SCALES", variant.row_scales)
             .define("GENERAL", variant.general)
             .define("SHARED_BYTES", self.shared_bytes(variant.row_scales))
@@ -100,7 +108,7 @@ impl Shape {
         let variants = [(false, false), (false, true), (true, false), (true, true)];
         let variants = variants.into_iter().map(|(row_scales, general)| Variant { row_scales, general });
         let possible = variants.filter(|variant| !variant.row_scales || self.reads_row_scales(problem));
-        possible.map(|variant| self.source(problem.layout, variant)).collect()
+        possible.map(|variant| self.source(Form::all(problem)[0], variant)).collect()
     }
 
     const fn cluster_size(&self) -> usize {
@@ -118,7 +126,7 @@ impl Shape {
     }
 
     fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
-        let [tall, wide] = self.cluster_tiles(problem.m, problem.n);
+        let [tall, wide] = self.cluster_tiles(problem.m, problem.batch * problem.n);
         let (ctas, resident) = (tall * wide * self.cluster_size(), chip.resident(self.cluster_size()));
         let (mmas, width) = ((self.math_wgs * self.passes) as f64, self.mma_n as f64);
         let filled = problem.m as f64 / (tall * self.tile_m() * self.cluster[0]) as f64;
@@ -136,7 +144,7 @@ impl Shape {
         // A GPU lowers its clock as its power rises, so all work costs some time, even on SMs that finish early.
         let block_heat = 2.0 * mmas * width * (0.7 + 0.3 * filled) + 0.1 * loaded_rows;
         let heat = 0.58 * ctas as f64 * steps * block_heat / (chip.sms as f64 * CLOCKS_PER_US);
-        let bytes = ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n) as f64;
+        let bytes = (problem.batch * ((problem.n + problem.m) * problem.padded_k() + problem.m * problem.n)) as f64;
         let narrowing = 1.0 + 0.29 * chip.narrow_loss * narrow_share(chip, ctas);
         let memory = 0.95 * narrowing * bytes / chip.bytes_per_us;
         let clustering = if self.cluster == [1, 1] { 0.0 } else { 0.56 };
@@ -175,7 +183,8 @@ pub struct Loaded {
     context: &'static Context,
     kernel: Function,
     config: Config,
-    layout: WeightLayout,
+    form: Form,
+    batch: Batch,
     row_scales: bool,
 }
 
@@ -188,8 +197,9 @@ impl Loaded {
             row_scales: in_rows && config.shape.reads_row_scales(problem),
             general: spec.bias.is_some() || spec.out != Dtype::Bf16 || !problem.n.is_multiple_of(8),
         };
-        let kernel = context.function(&config.shape.source(problem.layout, variant))?;
-        Ok(Self { context, kernel, config, layout: problem.layout, row_scales: variant.row_scales })
+        let (form, batch) = (Form::of(spec), Batch::new(spec, config.shape.tile_n()));
+        let kernel = context.function(&config.shape.source(form, variant))?;
+        Ok(Self { context, kernel, config, form, batch, row_scales: variant.row_scales })
     }
 }
 
@@ -207,7 +217,9 @@ impl Engine for Loaded {
         if self.row_scales && !scales_aligned {
             return Err(Error::operand("x_scale", "must be aligned to 16 bytes; pass a contiguous copy"));
         }
-        let in_columns = scales_aligned && token_stride == 1 && block_stride.is_multiple_of(4) && block_stride >= m;
+        let (has_blocks, token_bytes) = (self.form.weights == WeightFormat::Fp8, self.batch.token_stride);
+        let in_columns =
+            has_blocks && scales_aligned && token_stride == 1 && block_stride.is_multiple_of(4) && block_stride >= m;
         let map = |address, element, sizes: [usize; 2], stride, box_sizes: [usize; 2], swizzle| {
             TensorView {
                 address,
@@ -220,16 +232,17 @@ impl Engine for Loaded {
             }
             .encode(context)
         };
-        let [x_map, x_edge] =
-            edged(m, shape.tile_m() / shape.cluster[1], |rows| operands.token_map(context, rows, true))?;
+        let [x_map, x_edge] = edged(m, shape.tile_m() / shape.cluster[1], |rows| {
+            block_map(context, operands.x, (&[token_bytes, m], &[token_bytes]), rows, true)
+        })?;
         let [w_map, w_edge] = edged(n, shape.tile_n() / shape.cluster[0], |rows| {
-            operands.weight_map(context, self.layout, [rows, 1], true)
+            operands.weight_map(context, self.form.layout, [rows, 1], true)
         })?;
         // The kernel prefetches every map, so the tokens' stands in for any that it does not use.
         let scale_map = if self.row_scales {
             map(operands.x_scale, Unit::Word, [k_blocks, m], 4 * token_stride, [4, shape.tile_m()], 0)?
         } else if in_columns {
-            map(operands.x_scale, Unit::Word, [m, k_blocks], 4 * block_stride, [shape.tile_m(), 1], 0)?
+            map(operands.x_scale, Unit::Word, [m, token_bytes / BLOCK], 4 * block_stride, [shape.tile_m(), 1], 0)?
         } else {
             x_map
         };
@@ -251,15 +264,16 @@ impl Engine for Loaded {
             shared_bytes: shape.shared_bytes(self.row_scales),
             cluster,
         };
-        let token_bytes = shape.tile_m() * shape.cluster[0] * k_blocks * BLOCK;
+        let tile_bytes = shape.tile_m() * shape.cluster[0] * k_blocks * BLOCK;
         let args = Args {
             operands: *operands,
-            bands: walk.bands([tall, wide], geometry.grid[0] / cluster, token_bytes),
+            bands: walk.bands([tall, wide], geometry.grid[0] / cluster, tile_bytes),
             steps: shape.steps(k_blocks),
             path: walk.path(),
             stream_weights: walk.evict == Evict::Weights,
             stream_out: walk.evict == Evict::Out,
             copy_scales: !self.row_scales && !in_columns,
+            batch: self.batch,
         };
         self.kernel.launch(stream, &geometry, &[x_map, x_edge, w_map, w_edge, scale_map, out_map], &args)
     }

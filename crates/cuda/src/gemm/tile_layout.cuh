@@ -17,11 +17,12 @@ struct Bands {
 
 struct Args : Operands {
   Bands bands;
-  u32 steps;  // K blocks per CTA, rounded up to K_UNROLL: those past K repeat its last, with zero scales
+  u32 steps;  // K blocks per CTA, rounded up to K_UNROLL: those past K have zero scales, or else zero weights
   Path path;
   bool stream_weights;  // load w with L2 evict_first
   bool stream_out;      // store out with L2 evict_first
   bool copy_scales;     // x_scale has strides that TMA cannot follow
+  Batch batch;
 };
 
 constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }

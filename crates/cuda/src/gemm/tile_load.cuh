@@ -46,7 +46,8 @@ INLINE void load_weights(const EdgedMap& map, const Args& args) {
     if (own > 0)
       load_weight_box<CLUSTER_M>(shared_base() + W_AT + ring.stage * W_BYTES + row * 128,
                                  own == ROWS ? map.whole : map.edge, part.column + row,
-                                 min(part.block(step), args.k_blocks - 1), full, policy, ranks);
+                                 PER_BLOCK ? min(part.block(step), args.k_blocks - 1) : part.block(step), full, policy,
+                                 ranks);
   });
   // This CTA must outlive its peers' last arrivals.
   if (CLUSTER > 1)
@@ -62,7 +63,8 @@ INLINE void load_tokens(const EdgedMap& map, const TensorMap& scale_map, const A
   bool waited = false;
   each_block(args, ring, false, [&](const Part& part, u32 step, u32 full) {
     const u32 block = part.block(step), own = rows_within(args.m, part.token + row, ROWS);
-    const bool scales = ROW_SCALES ? step % SX_BLOCKS == 0 : !args.copy_scales;
+    const u32 x_block = part.matrix * args.k_blocks + min(block, args.k_blocks - 1);
+    const bool scales = PER_BLOCK && (ROW_SCALES ? step % SX_BLOCKS == 0 : !args.copy_scales);
     const u32 scales_at = scales ? ring.next_scales(ring.stage) : 0;
     if (elect_one()) {
       if (step == 0) shared_at<int2>(ORIGIN_AT)[ring.stage] = make_int2(part.token, part.column);
@@ -70,9 +72,12 @@ INLINE void load_tokens(const EdgedMap& map, const TensorMap& scale_map, const A
       if (!waited) wait_for_previous_grid();  // as late as possible: what follows is on the critical path
       if (own > 0)
         load_box<CLUSTER_N>(shared_base() + X_AT + ring.stage * X_BYTES + row * 128, own == ROWS ? map.whole : map.edge,
-                            min(block, args.k_blocks - 1) * 128, part.token + row, full, policy, ranks);
+                            x_block * 128, part.token + row, full, policy, ranks);
       if (scales)
-        load_box(shared_base() + scales_at, scale_map, ROW_SCALES ? block : part.token, ROW_SCALES ? part.token : block,
+        load_box(shared_base() + scales_at, scale_map, ROW_SCALES ? block : part.token,
+                 ROW_SCALES ? part.token
+                 : BATCHED  ? x_block
+                            : block,
                  full, policy);
       if (!waited) admit_next_grid();
     }
@@ -99,7 +104,7 @@ INLINE void copy_token_scales(const Args& args) {
   each_block(args, ring, true, [&](const Part& part, u32 step, u32 full) {
     ROLLED_FOR (u32 first = 0; first < TILE_M; first += 32)
       copy_f32(shared_base() + SX_AT + ring.stage * SX_BYTES + 4 * (first + lane_id()),
-               args.token_scale(part.token + first + lane_id(), part.block(step)));
+               args.token_scale(part.token + first + lane_id(), part.block(step), part.matrix));
     arrive_after_copies(full);
   });
   copies_wait();
@@ -122,12 +127,12 @@ INLINE void load(const EdgedMap& x_map, const EdgedMap& w_map, const TensorMap& 
   // By bits: a chain of comparisons becomes a jump table, whose first use misses the constant cache.
   if (!(warp & 2)) {
     warp & 1 ? load_tokens(x_map, sx_map, args) : load_weights(w_map, args);
-  } else if (!(warp & 1)) {
+  } else if (PER_BLOCK && !(warp & 1)) {
     load_weight_scales(args);
-  } else if (!ROW_SCALES && args.copy_scales) {
+  } else if (PER_BLOCK && !ROW_SCALES && args.copy_scales) {
     copy_token_scales(args);
   } else {
     wait_for_barriers();
-    if (MATH_WGS > 1 && PASSES == 1) fetch_for_latecomer(w_map.whole, args);
+    if (MATH_WGS > 1 && PASSES == 1 && (PER_BLOCK || warp & 1)) fetch_for_latecomer(w_map.whole, args);
   }
 }

@@ -19,6 +19,34 @@ INLINE u32 staged_at(u32 row, u32 box, u32 column) {
   return box * BOX_COLS * 32 + row_at + (column ^ (row_at >> 3 & BOX_SWIZZLE));
 }
 
+// What the lane in the same place of quad `quad` holds. Bits 8 and 9 keep that place, so no register holds an index.
+INLINE float from_quad(float value, int quad) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 0x31f, ~0;" : "+f"(value) : "r"(4 * quad));
+  return value;
+}
+
+// The scales of a warp's part of a tile, with PER_CHANNEL. A lane holds those of its two tokens. The quads share out
+// the groups of eight columns, and pass them to one another.
+struct ChannelScales {
+  float of_tokens[2], of_columns[(TILE_N + 63) / 64][2];
+
+  INLINE void fetch(const Args& args, u32 token, u32 column) {
+    UNROLLED_FOR (int i = 0; i < 2; i++) {
+      of_tokens[i] = *args.token_scale(token + lane_id() / 4 + 8 * i, 0);
+      UNROLLED_FOR (int first = 0; first < TILE_N; first += 64)
+        of_columns[first / 64][i] = *args.weight_scale(column + first + 2 * lane_id() + i, 0);
+    }
+  }
+  INLINE void apply(int pass, float* total) const {
+    UNROLLED_FOR (int i = 0; i < ACC / 2; i++) {
+      const int group = pass * MMA_N / 8 + i / 2, at = i / 2 * 4 + i % 2;
+      const float scale = from_quad(of_columns[group / 8][i % 2], group % 8);
+      total[at] *= of_tokens[0] * scale, total[at + 2] *= of_tokens[1] * scale;
+      if (i % 8 == 7) pin<16>(total + i / 8 * 16), scheduling_fence();  // or all shuffles come first, and spill
+    }
+  }
+};
+
 // Stores a warp's 16 tokens x MMA_N columns through `buffer`.
 INLINE void store_pass(const TensorMap& map, const Args& args, u32 buffer, u32 token, u32 column, float* total,
                        u64 policy) {

@@ -19,6 +19,7 @@ INLINE u32 rank_n() { return blockIdx.x / CLUSTER_M % CLUSTER_N; }
 struct Part {
   u32 token, column;  // the first of each
   u32 first_block, flip;
+  u32 matrix;
 
   INLINE Part(const Args& args, u32 tile) {
     const Bands& bands = args.bands;
@@ -29,6 +30,7 @@ struct Part {
     const u32 i = start + rest - far * width, j = band & snakes ? bands.along - 1 - far : far;
     token = ((args.path == WIDE ? j : i) * CLUSTER_M + rank_m()) * TILE_M;
     column = ((args.path == WIDE ? i : j) * CLUSTER_N + rank_n()) * TILE_N;
+    matrix = args.batch.matrix_of(column / TILE_N);
     const u32 backwards = SPLIT > 1 ? 0 : j / WAVE_COLUMNS & snakes;
     first_block = (SPLIT > 1 ? blockIdx.x % SPLIT : backwards) * args.steps;
     // Four blocks that may share a box of scales keep their order.

@@ -103,6 +103,14 @@ INLINE void load_box(u32 to, const TensorMap& map, int col, int row, u32 full, u
                  "l"(&map), "r"(col), "r"(row), "r"(full), "h"(ranks), "l"(policy)
                  : "memory");
 }
+INLINE void load_layer_box(u32 to, const TensorMap& map, int col, int row, int layer, u32 full, u64 policy) {
+  asm volatile(TMA_LOAD("3d") ".L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to), "l"(&map), "r"(col),
+               "r"(row), "r"(layer), "r"(full), "l"(policy)
+               : "memory");
+}
+INLINE void prefetch_box(const TensorMap& map, int col, int row) {
+  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(col), "r"(row) : "memory");
+}
 INLINE void store_box(const TensorMap& map, int col, int row, u32 from, u64 policy) {
   asm volatile(
       "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], %4;" ::"l"(&map),

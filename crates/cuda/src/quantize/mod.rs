@@ -1,6 +1,6 @@
 //! The stand-alone quantiser.
 
-use tilehone_core::{BLOCK, Dtype, Error, QuantScheme, QuantizeArgs, QuantizeSpec, Result, Stream};
+use tilehone_core::{BLOCK, Dtype, Error, QuantScheme, QuantizeArgs, QuantizeSpec, Result, Stream, WHOLE_ROW};
 
 use crate::runtime::args::kernel_struct;
 use crate::runtime::{Context, Function, Geometry, Pointer, Source};
@@ -8,6 +8,9 @@ use crate::runtime::{Context, Function, Geometry, Pointer, Source};
 const THREADS: usize = 256;
 /// Runs of 128 values that a CTA takes.
 const RUNS: usize = THREADS / 8;
+/// Where a whole row has one scale, the runs that eight threads keep in registers, and the most threads for a row.
+const HELD_RUNS: usize = 2;
+const ROW_THREADS: usize = 512;
 
 kernel_struct! {
     struct Args<'a> {
@@ -24,6 +27,8 @@ pub fn source(scheme: QuantScheme, dtype: Dtype) -> Source {
         .define("GROUP_COLUMNS", scheme.group.1)
         .define("UE8M0", scheme.ue8m0)
         .define("IN_TYPE", dtype as usize)
+        .define("HELD_RUNS", HELD_RUNS)
+        .define("ROW_THREADS", ROW_THREADS)
 }
 
 /// Every instance of the kernel.
@@ -45,13 +50,14 @@ pub struct Output<'a> {
 /// Enqueues `kernel`, which must be that of `spec`. `x` is aligned to four elements.
 pub fn launch(kernel: Function, stream: Stream, spec: &QuantizeSpec, x: Pointer<'_>, to: Output<'_>) -> Result<()> {
     let (QuantizeSpec { rows, columns, .. }, blocks) = (*spec, spec.columns.div_ceil(BLOCK));
-    let ctas = match spec.scheme.group.0 {
-        1 => (rows * blocks).div_ceil(RUNS),
-        height => rows.div_ceil(height) * blocks,
+    let (ctas, threads) = match spec.scheme.group {
+        (1, WHOLE_ROW) => (rows, (32 * blocks.div_ceil(4 * HELD_RUNS)).min(ROW_THREADS)),
+        (1, _) => ((rows * blocks).div_ceil(RUNS), THREADS),
+        (height, _) => (rows.div_ceil(height) * blocks, THREADS),
     };
     let Output { codes, code_columns, scales, scale_strides: [row_stride, group_stride] } = to;
     let args = Args { x, codes, scales, rows, columns, code_columns, row_stride, group_stride, blocks };
-    if ctas == 0 { Ok(()) } else { kernel.launch(stream, &Geometry::new(ctas, THREADS), &[], &args) }
+    if rows * columns == 0 { Ok(()) } else { kernel.launch(stream, &Geometry::new(ctas, threads), &[], &args) }
 }
 
 pub fn run(context: &'static Context, stream: Stream, spec: &QuantizeSpec, args: &QuantizeArgs<'_>) -> Result<()> {

@@ -47,6 +47,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "gemm" / "operands.cuh",
         "gemm" / "split.cuh",
         "gemm" / "weights.cuh",
+        "gemm" / "stream_store.cuh",
         "gemm" / "tile_layout.cuh",
         "gemm" / "tile_walk.cuh",
         "gemm" / "tile_load.cuh",

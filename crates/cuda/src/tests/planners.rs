@@ -104,7 +104,7 @@ fn the_default_for_few_tokens_loads_through_most_sms() {
         let problem = GemmProblem::fp8(m, n, k, WeightLayout::Plain);
         let kernel = gemm::candidates(chip(), &problem).remove(0).kernel;
         let gemm::Config::Stream(config) = gemm::Config::of(&kernel).unwrap() else { panic!("{kernel} is a tile") };
-        let ctas: usize = config.layout(chip(), (m, n, problem.k_blocks()), None).1.grid.iter().product();
+        let ctas: usize = config.layout(chip(), &problem, None).1.grid.iter().product();
         assert!(4 * ctas >= 3 * chip().sms, "{kernel} has {ctas} CTAs at {m}x{n}x{k}");
     }
 }
@@ -141,7 +141,7 @@ proptest! {
         config in select(stream::Config::all().collect::<Vec<_>>()), m in size(18), n in size(20), k_blocks in size(10),
         quantizes in prop::option::of(Just(Dtype::F16)),
     ) {
-        let (shape, (layout, geometry)) = (config.shape, config.layout(chip(), (m, n, k_blocks), quantizes));
+        let (shape, (layout, geometry)) = (config.shape, config.layout(chip(), &GemmProblem::fp8(m, n, 128 * k_blocks, WeightLayout::Plain), quantizes));
         let clusters = geometry.grid[0] / shape.split;
         prop_assert!(layout.tiles * layout.rows >= n && geometry.grid[1] * shape.tokens >= m);
         prop_assert!(layout.steps * shape.blocks * shape.split >= k_blocks);
@@ -158,7 +158,7 @@ proptest! {
     fn a_gemm_stays_within_64_mb_and_keeps_its_chunks_aligned(problem in gemm_problem(), quantised: bool) {
         let input = if quantised { GemmInput::row_major(&problem) } else { GemmInput::Values(Dtype::Bf16) };
         let spec = GemmSpec { input, ..GemmSpec::tuned(problem) };
-        for config in [gemm::REGISTRY.configs[0], gemm::Config::Cublaslt].into_iter().filter(|c| c.fits(&problem).is_ok()) {
+        for config in ["wgmma_stream_8x32x256_split1_full_pf1_early", "cublaslt_blockscale", "cublaslt_rowwise", "cublaslt_plain"].map(|name| gemm::REGISTRY.by_name[name]).into_iter().filter(|c| c.fits(&problem).is_ok()) {
             let staging = Staging::new(chip(), &spec, config);
             prop_assert!(staging.bytes <= 64_000_000, "{staging:?}");
             prop_assert!(staging.chunk_rows >= problem.m || staging.chunk_rows.is_multiple_of(4));
