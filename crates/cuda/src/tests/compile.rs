@@ -3,11 +3,11 @@
 use std::collections::HashSet;
 
 use rayon::prelude::*;
-use tilehone_core::{GemmProblem, Libtype, Problem, WeightLayout};
+use tilehone_core::{GemmProblem, Libtype, Problem, WeightFormat, WeightLayout};
 use tilehone_tables::{Row, Tables};
 
-use super::has_nvrtc;
 use super::moe::moe_sources;
+use super::{gemm_of, has_nvrtc};
 use crate::chip::Arch;
 use crate::moe::Pair;
 use crate::runtime::Source;
@@ -29,8 +29,23 @@ pub fn assert_clean(arch: Arch, sources: impl IntoIterator<Item = Source>) {
     assert!(!sources.is_empty() && complaints.is_empty(), "of {} kernels:\n{}", sources.len(), complaints.join("\n"));
 }
 
-fn gemm_sources(config: &gemm::Config, layout: WeightLayout) -> Vec<Source> {
-    config.sources(&GemmProblem::fp8(1, 7168, 7168, layout)).unwrap_or_default()
+/// A problem for each kind of weights. Every tile's width divides their N.
+fn gemm_forms() -> [GemmProblem; 6] {
+    let (sizes, [fp8, channel, half]) =
+        ([1, 53760, 7168], [WeightFormat::Fp8, WeightFormat::Fp8Channel, WeightFormat::Unquantized]);
+    let shuffled = GemmProblem { layout: WeightLayout::Preshuffled, ..gemm_of(fp8, 1, sizes) };
+    [
+        gemm_of(fp8, 1, sizes),
+        shuffled,
+        gemm_of(fp8, 2, sizes),
+        gemm_of(channel, 1, sizes),
+        gemm_of(half, 1, sizes),
+        gemm_of(half, 2, sizes),
+    ]
+}
+
+fn gemm_sources(config: &gemm::Config) -> Vec<Source> {
+    gemm_forms().iter().flat_map(|problem| config.sources(problem).unwrap_or_default()).collect()
 }
 
 #[test]
@@ -38,7 +53,9 @@ fn the_kernels_of_every_shipped_row_compile_cleanly() {
     let tables = Tables::built_in();
     let rows: Vec<_> = tables.rows().filter(|row| row.target.architecture() == "sm90").collect();
     let of_row = |row: &&Row| match row.problem {
-        Problem::Gemm(gemm) => gemm_sources(&gemm::Config::of(&row.kernel).unwrap(), gemm.layout)[..1].to_vec(),
+        Problem::Gemm(gemm) => {
+            gemm::Config::of(&row.kernel).unwrap().sources(&gemm).unwrap().into_iter().take(1).collect()
+        }
         Problem::Moe(moe) => moe_sources(Pair::of(&row.kernel).unwrap(), moe),
     };
     assert!(!rows.is_empty());
@@ -53,16 +70,26 @@ fn the_quantisers_and_the_tuners_kernels_compile_cleanly() {
 #[test]
 fn the_fallback_compiles_cleanly_for_sm_80() {
     let gemms = gemm::REGISTRY.configs.iter().filter(|config| config.entry().libtype == Libtype::Mma);
-    let gemms = gemms.flat_map(|config| gemm_sources(config, WeightLayout::Plain));
-    assert_clean(Arch(80), gemms.chain(harness::sources()));
+    let usual = gemms.flat_map(|config| config.sources(&gemm_forms()[0]).unwrap());
+    let others = gemm_sources(&gemm::REGISTRY.by_name["mma_gemm_8x32_t8_split8"]);
+    assert_clean(Arch(80), usual.chain(others).chain(harness::sources()));
+}
+
+#[test]
+fn the_hopper_kernels_with_the_most_registers_compile_cleanly_for_each_kind_of_weights() {
+    let names = [
+        "wgmma_stream_16x128x512_split2_full_pf1_early",
+        "wgmma_stream_128x128x256_split1_full_pf1_early",
+        "wgmma_tile_128x256_n128_c2x1_s4_u4_a1_o1_snake",
+    ];
+    let of_name = |name| gemm_forms().map(|problem| gemm::REGISTRY.by_name[name].sources(&problem).ok());
+    assert_clean(Arch::HOPPER, names.into_iter().flat_map(of_name).flatten().map(|mut sources| sources.remove(0)));
 }
 
 #[test]
 #[ignore = "compiles about a thousand kernels"]
 fn every_kernel_in_the_registry_compiles_cleanly_in_every_form() {
-    let layouts = [WeightLayout::Plain, WeightLayout::Preshuffled];
-    let gemms = gemm::REGISTRY.configs.iter().flat_map(|config| layouts.map(|layout| gemm_sources(config, layout)));
-    assert_clean(Arch::HOPPER, gemms.flatten());
+    assert_clean(Arch::HOPPER, gemm::REGISTRY.configs.iter().flat_map(gemm_sources));
 }
 
 #[test]

@@ -7,7 +7,7 @@ mod planners;
 
 use std::io::Write;
 
-use tilehone_core::{Activation, ActivationFormat, Dtype, MoeProblem, Target, WeightFormat};
+use tilehone_core::{Activation, ActivationFormat, Dtype, GemmProblem, MoeProblem, Target, WeightFormat, WeightLayout};
 
 use crate::chip::Chip;
 use crate::runtime::nvrtc;
@@ -18,6 +18,10 @@ fn h100() -> Target {
 
 fn chip() -> Chip {
     Chip::of(&h100()).unwrap()
+}
+
+fn gemm_of(weights: WeightFormat, batch: usize, [m, n, k]: [usize; 3]) -> GemmProblem {
+    GemmProblem { weights, batch, ..GemmProblem::fp8(m, n, k, WeightLayout::Plain) }
 }
 
 fn moe(weights: WeightFormat, activations: ActivationFormat) -> MoeProblem {

@@ -1,14 +1,16 @@
 //! The arithmetic that sizes launches and workspaces, over seeded random problems.
 
+use std::collections::BTreeSet;
+
 use proptest::prelude::*;
 use proptest::sample::select;
 use tilehone_core::{
-    Dtype, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem, Spec, Target, WeightLayout,
-    kernel_id,
+    Dtype, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, MoeProblem, Problem, Spec, Target, WeightFormat,
+    WeightLayout, kernel_id,
 };
 use tilehone_tables::Tables;
 
-use super::{chip, h100, schemes};
+use super::{chip, gemm_of, h100, schemes};
 use crate::catalog;
 use crate::chip::SHARED_LIMIT;
 use crate::gemm::{self, Staging, stream, tile_shapes};
@@ -19,9 +21,13 @@ pub fn size(bits: u32) -> impl Strategy<Value = usize> {
 }
 
 fn gemm_problem() -> impl Strategy<Value = GemmProblem> {
-    (size(20), size(18), size(16), any::<bool>()).prop_map(|(m, n, k, shuffled)| match shuffled {
-        true => GemmProblem::fp8(m, n.next_multiple_of(16), k.next_multiple_of(128), WeightLayout::Preshuffled),
-        false => GemmProblem::fp8(m, n, k, WeightLayout::Plain),
+    (size(20), size(18), size(16), size(6), 0..6).prop_map(|(m, n, k, batch, kind)| match kind {
+        0 => GemmProblem::fp8(m, n, k, WeightLayout::Plain),
+        1 => GemmProblem::fp8(m, n.next_multiple_of(16), k.next_multiple_of(128), WeightLayout::Preshuffled),
+        2 => gemm_of(WeightFormat::Fp8, batch, [m, n.next_multiple_of(128), k.next_multiple_of(128)]),
+        3 => gemm_of(WeightFormat::Fp8Channel, 1, [m, n, k]),
+        4 => gemm_of(WeightFormat::Unquantized, batch, [m, n, k.next_multiple_of(8)]),
+        _ => gemm_of(WeightFormat::Unquantized, 1, [m, n, k]),
     })
 }
 
@@ -82,7 +88,7 @@ fn cublaslt_suits_only_calls_that_it_need_not_copy() {
 fn few_tokens_are_quantised_with_no_workspace() {
     let bytes = |name: &str, m, n, k| {
         let problem = GemmProblem::fp8(m, n, k, WeightLayout::Plain);
-        let spec = GemmSpec { input: GemmInput::Values(Dtype::F16), ..GemmSpec::tuned(problem) };
+        let spec = GemmSpec { input: GemmInput::Values(Dtype::F16), ue8m0: m == 8, ..GemmSpec::tuned(problem) };
         let kernel = format!("wgmma_stream_{name}_full_pf1_early").parse().unwrap();
         Staging::new(chip(), &spec, gemm::Config::of(&kernel).unwrap()).bytes
     };
@@ -107,6 +113,30 @@ fn the_default_for_few_tokens_loads_through_most_sms() {
         let ctas: usize = config.layout(chip(), &problem, None).1.grid.iter().product();
         assert!(4 * ctas >= 3 * chip().sms, "{kernel} has {ctas} CTAs at {m}x{n}x{k}");
     }
+}
+
+#[test]
+fn the_default_for_16_bit_weights_streams_few_tokens_and_leaves_many_to_the_library() {
+    let default = |sizes| {
+        let problem = Problem::Gemm(gemm_of(WeightFormat::Unquantized, 1, sizes));
+        catalog().candidates(&h100(), &problem).remove(0).kernel
+    };
+    for (n, k) in [(2112, 7168), (384, 7168), (5120, 2880), (20480, 7168)] {
+        assert_eq!(
+            [1, 64, 8192].map(|m| default([m, n, k]).libtype),
+            [Libtype::Wgmma, Libtype::Wgmma, Libtype::Cublaslt]
+        );
+    }
+    let router = default([1, 384, 7168]);
+    assert!(catalog().entry(&router.name).unwrap().split_k >= 4, "{router}");
+}
+
+#[test]
+fn only_the_fallback_and_the_library_read_rows_that_tma_cannot() {
+    let problem = Problem::Gemm(gemm_of(WeightFormat::Unquantized, 1, [4, 256, 1003]));
+    let libtypes: BTreeSet<_> =
+        catalog().candidates(&h100(), &problem).iter().map(|offer| offer.kernel.libtype).collect();
+    assert_eq!(libtypes, [Libtype::Mma, Libtype::Cublaslt].into());
 }
 
 #[test]
@@ -156,7 +186,7 @@ proptest! {
 
     #[test]
     fn a_gemm_stays_within_64_mb_and_keeps_its_chunks_aligned(problem in gemm_problem(), quantised: bool) {
-        let input = if quantised { GemmInput::row_major(&problem) } else { GemmInput::Values(Dtype::Bf16) };
+        let input = if quantised && problem.token_scales() > 0 { GemmInput::row_major(&problem) } else { GemmInput::Values(Dtype::Bf16) };
         let spec = GemmSpec { input, ..GemmSpec::tuned(problem) };
         for config in ["wgmma_stream_8x32x256_split1_full_pf1_early", "cublaslt_blockscale", "cublaslt_rowwise", "cublaslt_plain"].map(|name| gemm::REGISTRY.by_name[name]).into_iter().filter(|c| c.fits(&problem).is_ok()) {
             let staging = Staging::new(chip(), &spec, config);
@@ -170,7 +200,8 @@ proptest! {
         problem in prop_oneof![gemm_problem().prop_map(Problem::Gemm), moe_problem().prop_map(Problem::Moe)],
     ) {
         let candidates = catalog().candidates(&h100(), &problem);
-        for libtype in [Libtype::Wgmma, Libtype::Mma] {
+        let suits_tma = !matches!(problem, Problem::Gemm(gemm) if !gemm.padded_k().is_multiple_of(8));
+        for libtype in [Libtype::Mma].into_iter().chain(suits_tma.then_some(Libtype::Wgmma)) {
             prop_assert!(candidates.iter().any(|candidate| candidate.kernel.libtype == libtype));
         }
         for candidate in candidates {
