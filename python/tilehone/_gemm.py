@@ -55,6 +55,8 @@ class PackedLinear:
     in_features: int
     weights: LinearWeights = "fp8"
     """The format that the weights came in."""
+    optional: bool = False
+    """Whether strict mode lets calls pass with no tuned row."""
 
     def __post_init__(self) -> None:
         if not is_compiling():
@@ -165,7 +167,7 @@ def linear(
     if not isinstance(packed, PackedLinear):
         raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_linear")
     w, w_scale = packed.weight, packed.scale
-    call = (x, x_scale, w, w_scale, packed.in_features, bias, dtype, ue8m0_from, packed.weights)
+    call = (x, x_scale, w, w_scale, packed.in_features, bias, dtype, ue8m0_from, packed.weights, packed.optional)
     result = _operator(*call) if needs_dispatcher(x, x_scale, bias, w, w_scale, out) else linear_into(out, *call)
     return result if out is None else copy_to(out, result)
 
@@ -181,6 +183,7 @@ def linear_into(
     dtype: torch.dtype | None,
     ue8m0_from: int | None,
     weights: str,
+    optional: bool = False,
     constant_weights: bool = True,
 ) -> Tensor:
     """Writes to `out` if kernels can, and otherwise to a new tensor. `w` and `w_scale` are a `PackedLinear`'s."""
@@ -219,7 +222,20 @@ def linear_into(
     else:
         raise refusal("ue8m0_from", f"is given, but needs weights with block scales, not {runs_as}")
     run_gemm(
-        ordinal, runs_as, (m, n, k, batch), x, strides, x_scale, w, w_scale, bias, out, False, constant_weights, ue8m0
+        ordinal,
+        runs_as,
+        (m, n, k, batch),
+        x,
+        strides,
+        x_scale,
+        w,
+        w_scale,
+        bias,
+        out,
+        False,
+        constant_weights,
+        ue8m0,
+        optional,
     )
     return out
 
@@ -259,9 +275,10 @@ def _checked_linear(
     dtype: torch.dtype | None,
     ue8m0_from: int | None = None,
     weights: str = "fp8",
+    optional: bool = False,
 ) -> Tensor:
     _check_packed(w, w_scale)
-    return linear_into(None, x, x_scale, w, w_scale, k, bias, dtype, ue8m0_from, weights)
+    return linear_into(None, x, x_scale, w, w_scale, k, bias, dtype, ue8m0_from, weights, optional)
 
 
 def _check_packed(w: Tensor, w_scale: Tensor | None) -> None:

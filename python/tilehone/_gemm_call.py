@@ -56,6 +56,7 @@ def run_gemm(
     preshuffled: bool,
     constant_weights: bool,
     ue8m0: bool,
+    optional: bool = False,
 ) -> None:
     """`size` is M, N, K and the batch. Every operand but `x_scale` has been checked, and is dense or has `strides`."""
     if x_scale is None:
@@ -78,6 +79,16 @@ def run_gemm(
         x_scale = scales
     bias_type, out_type = None if bias is None else FLOATS[bias.dtype], FLOATS[out.dtype]
     plan = _native.plan_gemm(
-        device(ordinal), weights, size, preshuffled, values, strides, out_type, bias_type, constant_weights, ue8m0
+        device(ordinal),
+        weights,
+        size,
+        preshuffled,
+        values,
+        strides,
+        out_type,
+        bias_type,
+        constant_weights,
+        ue8m0,
+        optional,
     )
     plan.run(stream_of(ordinal), x, x_scale, w, w_scale, bias, out, workspace(x, plan.workspace_bytes))

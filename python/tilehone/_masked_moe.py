@@ -58,7 +58,7 @@ def masked_moe(
     check_packed(packed)
     dtype = result_type(x, packed, x_scale, dtype, out)
     call = (x, packed.data, packed.weights, packed.layout, counts, x_scale, expected_rows, activations, activation)
-    options = (swiglu_limit, ue8m0, beta, linear_beta)
+    options = (swiglu_limit, ue8m0, beta, linear_beta, packed.optional)
     if out is not None:
         ordinal_of("x", x)
         check_out(out, x.shape, dtype, x.device)
@@ -90,11 +90,12 @@ def _run(
     ue8m0: bool,
     beta: float | None,
     linear_beta: float | None,
+    optional: bool,
     dtype: torch.dtype,
 ) -> Tensor:
     check_tokens(x, x_scale, packed, ordinal_of("packed", packed))
     out = x.new_empty(x.shape, dtype=dtype)
-    options = (activations, activation, swiglu_limit, ue8m0, beta, linear_beta)
+    options = (activations, activation, swiglu_limit, ue8m0, beta, linear_beta, optional)
     _run_into(out, x, packed, weights, layout, counts, x_scale, expected_rows, *options)
     return out
 
@@ -114,6 +115,7 @@ def _run_into(
     ue8m0: bool,
     beta: float | None,
     linear_beta: float | None,
+    optional: bool,
 ) -> None:
     ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
     experts, hidden = described.experts, described.model_dim
@@ -144,6 +146,7 @@ def _run_into(
         betas(activation, beta, linear_beta),
         strides,
         capacity,
+        optional,
     )
     # A copy of a strided `out` brings along the rows that must stay as they are.
     x, direct, scratch = dense(x, ordinal), dense(out, ordinal), workspace(x, plan.workspace_bytes)

@@ -56,6 +56,8 @@ class PackedExperts:
     layout: tuple[int, ...]
     """Opaque, after the three sizes."""
     device_type: str
+    optional: bool = False
+    """Whether strict mode lets calls pass with no tuned row."""
 
     @property
     def experts(self) -> int:
@@ -191,6 +193,7 @@ def moe(
         linear_beta,
         x_scale,
         dtype,
+        packed.optional,
     )
     result = _operator(*call) if needs_dispatcher(x, topk_weight, x_scale, out) else run_into(out, *call)
     return copy_to(out, result)
@@ -253,9 +256,10 @@ def run(
     linear_beta: float | None = None,
     x_scale: Tensor | None = None,
     dtype: torch.dtype | None = None,
+    optional: bool = False,
 ) -> Tensor:
     routed = (topk_weight, topk_ids, activations, activation, swiglu_limit, expert_mask, expert_map, doweight_stage1)
-    return run_into(None, x, packed, weights, layout, *routed, ue8m0, beta, linear_beta, x_scale, dtype)
+    return run_into(None, x, packed, weights, layout, *routed, ue8m0, beta, linear_beta, x_scale, dtype, optional)
 
 
 def run_into(
@@ -277,6 +281,7 @@ def run_into(
     linear_beta: float | None,
     x_scale: Tensor | None,
     dtype: torch.dtype | None,
+    optional: bool,
 ) -> Tensor:
     """Writes to `out` if kernels can, and otherwise to a new tensor."""
     ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
@@ -318,6 +323,7 @@ def run_into(
         betas(activation, beta, linear_beta),
         strides,
         None,
+        optional,
     )
     x, topk_weight, topk_ids = dense(x, ordinal), dense(topk_weight, ordinal), int32(topk_ids, ordinal)
     if out is not None:
@@ -330,8 +336,8 @@ def run_into(
 
 
 def _output(x: Tensor, *others: object) -> Tensor:
-    """The last of the others is the result's type, if the call gives one."""
-    return x.new_empty(x.shape, dtype=others[-1] if isinstance(others[-1], torch.dtype) else None)
+    """The only type among the other arguments is the result's."""
+    return x.new_empty(x.shape, dtype=next((other for other in others if isinstance(other, torch.dtype)), None))
 
 
 _operator = torch.library.custom_op("tilehone::moe", run, mutates_args=())

@@ -108,6 +108,7 @@ def plan_gemm(
     bias: str | None,
     constant_weights: bool,
     ue8m0: bool,
+    optional: bool,
 ) -> GemmPlan: ...
 def expert_layout(
     device: Device, stream: int, weights: str, sizes: Sequence[int], checkpoint: _Checkpoint
@@ -129,4 +130,5 @@ def plan_moe(
     betas: tuple[float | None, float | None] | None,
     x_scale_strides: tuple[int, int, int] | None,
     capacity: int | None,
+    optional: bool,
 ) -> MoePlan: ...

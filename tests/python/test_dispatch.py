@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 import pytest
+import torch
 
 import tilehone
 from plain_torch import Experts, Linear, tokens
@@ -36,6 +39,21 @@ def test_recorded_problems_can_be_tuned_and_then_run_in_strict_mode(device, sett
     settings(TILEHONE_STRICT=0)
     call(9)
     assert tilehone.stats() == {**NO_CALLS, "nearest": 1}
+
+
+def test_strict_mode_lets_optional_layers_pass_with_no_row(device, settings):
+    layer, experts = Linear(device), Experts(device)
+    (x, *routing), counts = experts.inputs(4), torch.ones(4, dtype=torch.int32, device=device)
+    settings(TILEHONE_STRICT=1)
+    for packed, call in [
+        (layer.packed, lambda packed: tilehone.linear(tokens(device, 4, 384), packed)),
+        (experts.packed, lambda packed: tilehone.moe(x, packed, *routing)),
+        (experts.packed, lambda packed: tilehone.masked_moe(x[:, None], packed, counts)),
+    ]:
+        call(replace(packed, optional=True))
+        with pytest.raises(tilehone.UntunedError):
+            call(packed)
+    assert tilehone.stats() == {**NO_CALLS, "default": 3}
 
 
 def test_each_call_is_counted_until_a_reset(device):

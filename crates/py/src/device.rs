@@ -8,12 +8,12 @@ use crate::cache::PlanCache;
 use crate::error::Result;
 use crate::moe::MoeKey;
 
-/// The CPU or one GPU.
+/// The CPU or one GPU. Its plans are keyed by the call, and by whether that is optional.
 #[pyclass(frozen, module = "tilehone._native")]
 pub(crate) struct Device {
     pub(crate) inner: tilehone::Device,
-    pub(crate) gemms: PlanCache<GemmSpec, Dispatched>,
-    pub(crate) moes: PlanCache<MoeKey, Dispatched>,
+    pub(crate) gemms: PlanCache<(GemmSpec, bool), Dispatched>,
+    pub(crate) moes: PlanCache<(MoeKey, bool), Dispatched>,
 }
 
 impl Device {

@@ -39,6 +39,7 @@ pub(crate) fn plan_gemm(
     bias: Option<&str>,
     constant_weights: bool,
     ue8m0: bool,
+    optional: bool,
 ) -> Result<GemmPlan> {
     let ((m, n, k, batch), strides) = (size, strides.map(<[usize; 2]>::from));
     let layout = if preshuffled { WeightLayout::Preshuffled } else { WeightLayout::Plain };
@@ -49,7 +50,8 @@ pub(crate) fn plan_gemm(
     };
     let (out, bias) = (formats::dtype(out)?, bias.map(formats::dtype).transpose()?);
     let spec = GemmSpec { problem, input, out, bias, constant_weights, ue8m0, x_strides };
-    let plan = device.gemms.get_or_plan(py, spec, || device.inner.plan(&Spec::Gemm(spec)))?;
+    let plan =
+        device.gemms.get_or_plan(py, (spec, optional), || device.inner.plan_call(&Spec::Gemm(spec), optional))?;
     let x_bytes = x_strides.zip(m.checked_sub(1));
     Ok(GemmPlan {
         workspace_bytes: plan.workspace_bytes(),

@@ -59,6 +59,7 @@ pub(crate) fn plan_moe(
     betas: Option<(Option<f32>, Option<f32>)>,
     x_scale_strides: Option<(usize, usize, usize)>,
     capacity: Option<usize>,
+    optional: bool,
 ) -> Result<MoePlan> {
     let (layout, (token, topk)) = (layout.0, size);
     let ExpertShape { expert, model_dim, inter_dim, format, .. } = layout.shape;
@@ -83,7 +84,9 @@ pub(crate) fn plan_moe(
     let betas = [beta.unwrap_or(MoeSpec::BETAS[0]), linear_beta.unwrap_or(MoeSpec::BETAS[1])];
     let x_scale_strides = x_scale_strides.map(Into::into);
     let spec = MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity };
-    let plan = device.moes.get_or_plan(py, MoeKey::of(spec), || device.inner.plan(&Spec::Moe(spec)))?;
+    let plan = device
+        .moes
+        .get_or_plan(py, (MoeKey::of(spec), optional), || device.inner.plan_call(&Spec::Moe(spec), optional))?;
     let (place, x_scale_bytes) = (device.inner.place(), spec.x_scale_bytes());
     Ok(MoePlan { workspace_bytes: plan.workspace_bytes(), plan, place, x_scale_bytes })
 }

@@ -101,10 +101,16 @@ impl Device {
     /// Looks up, compiles and loads the kernels for a call of any operator.
     #[doc(hidden)]
     pub fn plan(&self, spec: &Spec) -> Result<Dispatched> {
+        self.plan_call(spec, false)
+    }
+
+    /// The same. If the call `is_optional`, strict mode lets it pass with no row.
+    #[doc(hidden)]
+    pub fn plan_call(&self, spec: &Spec, is_optional: bool) -> Result<Dispatched> {
         spec.validate()?;
         let (backend, catalog) = (&*self.backend, self.backend.catalog());
         let call = Call {
-            is_optional: false,
+            is_optional,
             problem: spec.problem(),
             slow_path: catalog.slow_path(spec),
             suits: &|kernel| catalog.suits(spec, kernel),
