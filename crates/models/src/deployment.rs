@@ -46,8 +46,12 @@ pub struct Deployment {
     pub replicate_shared: bool,
     /// The engine.
     pub engine: Engine,
-    /// The experts' format, if not the checkpoint's. FP8 without MX scales and 16 bits apply to linear layers too.
+    /// The format, if not the checkpoint's: of experts if they can have it, and of linear layers unless it is 4-bit or MX.
     pub weights: Option<Scheme>,
+    /// The most tokens for which a server's plug-in takes 16-bit and batched linear layers: `TILEHONE_BF16_TOKENS`.
+    pub half_tokens: usize,
+    /// Whether a server's plug-in is asked to take unquantised experts: `TILEHONE_BF16_EXPERTS`.
+    pub half_experts: bool,
     /// Whether a checkpoint that is not quantised stands for its copy in FP8 blocks.
     pub assume_fp8: bool,
     /// What the experts quantise tokens to, if not the engine's default.
@@ -70,6 +74,8 @@ impl Default for Deployment {
             replicate_shared: false,
             engine: Engine::Vllm,
             weights: None,
+            half_tokens: 64,
+            half_experts: false,
             assume_fp8: false,
             activations: None,
             layout: WeightLayout::Plain,

@@ -32,14 +32,16 @@ pub struct Model {
 }
 
 impl Model {
-    /// Why routers, gates and the parts in `left_out` are not run.
+    /// Why the parts in `left_out` are not run.
     pub const UNQUANTIZED: &str = "stays in 16 or 32 bits";
 
     /// The layers to tune, with their problems: those that the engine's plug-in takes or, if it takes none, those that
-    /// the operators can run when a program calls them itself.
-    pub fn tunable(&self) -> Vec<(&Layer, Problem)> {
-        let takes_any = self.layers.iter().any(|layer| layer.runs_as().is_ok());
-        let layers = self.layers.iter().filter(|layer| !takes_any || layer.declined.is_none());
+    /// the operators can run when a program calls them itself. 16-bit and batched linear layers count only if
+    /// `all_layers` is set.
+    pub fn tunable(&self, all_layers: bool) -> Vec<(&Layer, Problem)> {
+        let layers = self.layers.iter().filter(|layer| all_layers || !layer.is_tuned_on_request());
+        let takes_any = layers.clone().any(|layer| layer.runs_as().is_ok());
+        let layers = layers.filter(|layer| !takes_any || layer.declined.is_none());
         layers.filter_map(|layer| Some((layer, *layer.problem.as_ref().ok()?))).collect()
     }
 
@@ -47,10 +49,9 @@ impl Model {
     pub fn share_of_bytes(&self) -> f64 {
         let (mut ours, mut all) = (0.0, 0.0);
         for layer in &self.layers {
-            let weights = layer.weights_per_token * layer.count as f64;
-            let bytes = weights * if layer.is_absorbed { Scheme::Unquantized.bytes() } else { layer.weights.bytes() };
+            let bytes = layer.weights_per_token * layer.count as f64 * layer.weights.bytes();
             all += bytes;
-            if !layer.is_absorbed && layer.runs_as().is_ok() {
+            if layer.runs_as().is_ok() {
                 ours += bytes;
             }
         }
@@ -79,12 +80,14 @@ pub struct Layer {
     pub problem: Result<Problem, String>,
     /// Why the engine's plug-in leaves it to the engine, although a kernel could run it.
     pub declined: Option<String>,
+    /// The most tokens for which the plug-in takes it, if larger batches stay with the engine.
+    pub most_tokens: Option<usize>,
     /// Rows of input for each token in a rank's batch.
     pub rows_per_token: usize,
     /// The weights that one token reads on this rank, on average, in one decoder layer.
     pub(crate) weights_per_token: f64,
-    /// Whether decoding reads a 16-bit copy that the engine has folded into its attention, in place of the layer.
-    pub(crate) is_absorbed: bool,
+    /// Whether it is in no checkpoint, since the engine derives it from another layer.
+    pub is_derived: bool,
 }
 
 impl Layer {
@@ -92,6 +95,15 @@ impl Layer {
     pub fn runs_as(&self) -> Result<&Problem, &str> {
         let problem = self.problem.as_ref().map_err(String::as_str)?;
         self.declined.as_deref().map_or(Ok(problem), Err)
+    }
+
+    /// Whether it is a 16-bit or batched linear layer, which needs no rows.
+    pub fn is_tuned_on_request(&self) -> bool {
+        match self.shape {
+            Shape::Gemm { .. } => self.weights == Scheme::Unquantized,
+            Shape::Batched { .. } => true,
+            Shape::Moe { .. } => false,
+        }
     }
 
     /// The largest token count that needs a row of its own, where batches have up to `max_tokens`.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tilehone_core::{BLOCK, MX_GROUP, WeightFormat};
+use tilehone_core::{BLOCK, MX_GROUP, Variant, WeightFormat};
 
 /// How a layer's weights are stored. It prints as words for a sentence.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -73,13 +73,19 @@ impl Scheme {
             Self::Fp8 => Some(WeightFormat::Fp8),
             Self::Mxfp4 => Some(WeightFormat::Mxfp4),
             Self::Mxfp8 => Some(WeightFormat::Mxfp8),
-            _ => None,
+            Self::Nvfp4 => Some(WeightFormat::Nvfp4),
+            Self::Fp8Channel | Self::Fp8Tensor => Some(WeightFormat::Fp8Channel),
+            Self::Fp8Block32 => Some(WeightFormat::Fp8Tiles),
+            Self::Unquantized => Some(WeightFormat::Unquantized),
+            // The scale of a longer group, or of a whole row, is repeated.
+            Self::Int { bits: 4, group } if group.is_multiple_of(Variant::USUAL.group) => Some(WeightFormat::Int4),
+            Self::Int { .. } | Self::Other { .. } => None,
         }
     }
 
-    /// Whether `--weights` with this format applies to linear layers as well as to experts.
+    /// Whether `--weights` with this format applies to linear layers.
     pub(crate) const fn suits_linear_layers(&self) -> bool {
-        matches!(self, Self::Fp8 | Self::Fp8Channel | Self::Unquantized)
+        matches!(self, Self::Fp8 | Self::Fp8Block32 | Self::Fp8Channel | Self::Unquantized)
     }
 
     /// Bytes for each weight, with its share of the scales.
@@ -96,6 +102,21 @@ impl Scheme {
             Self::Int { bits, group } => (bits, 2, group),
         };
         bits as f64 / 8.0 + f64::from(scale_bytes) / weights_per_scale as f64
+    }
+}
+
+impl From<WeightFormat> for Scheme {
+    fn from(format: WeightFormat) -> Self {
+        match format {
+            WeightFormat::Fp8 => Self::Fp8,
+            WeightFormat::Mxfp4 => Self::Mxfp4,
+            WeightFormat::Mxfp8 => Self::Mxfp8,
+            WeightFormat::Int4 => Self::Int { bits: 4, group: Variant::USUAL.group },
+            WeightFormat::Nvfp4 => Self::Nvfp4,
+            WeightFormat::Fp8Channel => Self::Fp8Channel,
+            WeightFormat::Fp8Tiles => Self::Fp8Block32,
+            WeightFormat::Unquantized => Self::Unquantized,
+        }
     }
 }
 
@@ -122,18 +143,24 @@ pub(crate) struct Stored {
     pub scheme: Scheme,
     /// Whether the checkpoint asks for activations that stay in 16 bits.
     pub weight_only: bool,
+    /// The setting that scatters the columns of each group, if one does.
+    pub reordered_by: Option<&'static str>,
 }
 
 impl Stored {
-    pub const UNQUANTIZED: Self = Self { scheme: Scheme::Unquantized, weight_only: false };
+    pub const UNQUANTIZED: Self = Self::new(Scheme::Unquantized, false);
 
-    pub fn weight_only(scheme: Scheme) -> Self {
-        Self { scheme, weight_only: true }
+    pub const fn new(scheme: Scheme, weight_only: bool) -> Self {
+        Self { scheme, weight_only, reordered_by: None }
+    }
+
+    pub const fn weight_only(scheme: Scheme) -> Self {
+        Self::new(scheme, true)
     }
 }
 
 impl From<Scheme> for Stored {
     fn from(scheme: Scheme) -> Self {
-        Self { scheme, weight_only: false }
+        Self::new(scheme, false)
     }
 }

@@ -57,6 +57,7 @@ impl Coverage {
                 notes::assumptions(&model);
                 if !is_amd(&target) {
                     notes::layers_not_run(&model);
+                    notes::token_limit(&model, self.source.scope().all_layers);
                 }
                 (checker.check_model(&model, self.source.scope())?, "layers", true)
             }
@@ -80,7 +81,8 @@ impl Coverage {
             true => format!("at every M up to {}", self.source.scope().max_tokens),
             false => "at each listed M".into(),
         };
-        self.print(&report, &format!("{noun} tuned {extent} on {target}"))?;
+        let optional = if is_amd(&target) { "16-bit or batched layers" } else { "layers of other formats" };
+        self.print(&report, optional, &format!("{noun} tuned {extent} on {target}"))?;
         match &self.output {
             Some(place) if is_amd(&target) => lists::write(place, &report.keys_to_tune)?,
             Some(place) => lists::write_apart(place, report.keys_to_tune.clone())?,
@@ -89,14 +91,14 @@ impl Coverage {
         Ok(report.passes().into())
     }
 
-    fn print(&self, report: &Report, conclusion: &str) -> Result<()> {
+    fn print(&self, report: &Report, optional_noun: &str, conclusion: &str) -> Result<()> {
         let (required, optional): (Vec<&Checked>, Vec<&Checked>) =
             report.shapes.iter().partition(|shape| shape.is_required);
         let tuned = |shapes: &[&Checked]| shapes.iter().filter(|shape| shape.gaps.is_empty()).count();
         let mut summary = String::new();
         if !optional.is_empty() {
             let (tuned, all) = (tuned(&optional), optional.len());
-            let _ = writeln!(summary, "{tuned}/{all} 16-bit or batched layers tuned; only --all-layers requires them");
+            let _ = writeln!(summary, "{tuned}/{all} {optional_noun} tuned; only --all-layers requires them");
         }
         let _ = write!(summary, "{}/{} {conclusion}", tuned(&required), required.len());
         if self.format == Format::Table {

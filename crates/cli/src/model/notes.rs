@@ -25,3 +25,19 @@ pub fn layers_not_run(model: &Model) {
         output::note(format_args!("note: not run by tilehone: {} ({reason})", names.join(", ")));
     }
 }
+
+/// Names the layers that the plug-in takes only for few tokens.
+pub fn token_limit(model: &Model, all_layers: bool) {
+    let taken = model.layers.iter().filter(|layer| layer.runs_as().is_ok());
+    let (mut names, mut limit) = (Vec::new(), None);
+    for layer in taken.filter(|layer| layer.most_tokens.is_some()) {
+        limit = layer.most_tokens;
+        if !names.contains(&layer.name) {
+            names.push(layer.name);
+        }
+    }
+    if let Some(most) = limit {
+        let advice = if all_layers { "" } else { "; they need no rows, unless --all-layers is given" };
+        output::note(format_args!("note: run by tilehone for up to {most} tokens: {}{advice}", names.join(", ")));
+    }
+}

@@ -60,13 +60,13 @@ impl Shapes {
         let mut overview = Rows::new(["layer", "shape", "runs_as", "weights", "count"]);
         let mut sizes = Vec::new();
         for layer in model.layers.iter().filter(|layer| layer.role == Role::Main || self.source.scope().all_layers) {
-            let runs_as = match layer.runs_as() {
-                Ok(Problem::Moe(moe)) => {
-                    let (weights, activation) = (layer.weights.name(), moe.activation);
-                    format!("{weights}, {:?} activations, {activation:?}", moe.activations).to_lowercase()
+            let runs_as = match (layer.runs_as(), layer.weights.kernel_format()) {
+                (Ok(Problem::Moe(moe)), _) => {
+                    let (weights, activation) = (moe.weights.name(), moe.activation.name());
+                    format!("{weights}, {:?} activations, {activation}", moe.activations).to_lowercase()
                 }
-                Ok(_) => layer.weights.name(),
-                Err(_) => "not run".into(),
+                (Ok(_), Some(format)) => format.name().into(),
+                _ => "not run".into(),
             };
             let cells = [layer.name.to_owned(), layer.shape.to_string(), runs_as, layer.weights.name()];
             overview.push(cells.map(Value::from).into_iter().chain([json!(layer.count)]));
@@ -81,6 +81,7 @@ impl Shapes {
         self.print(&overview, sizes)?;
         notes::assumptions(&model);
         notes::layers_not_run(&model);
+        notes::token_limit(&model, self.source.scope().all_layers);
         if let Some(place) = &self.output {
             let tuned = self.source.model_to_tune(checkpoint)?;
             lists::write_apart(place, keys_to_tune(&tuned, self.source.scope())?)?;

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum, value_parser};
 use tilehone::coverage::{DEFAULT_MAX_TOKENS, Scope};
-use tilehone_core::{ActivationFormat, Result, WeightLayout};
+use tilehone_core::{ActivationFormat, Error, Result, WeightFormat, WeightLayout};
 use tilehone_models::{Deployment, Engine, Model, Scheme};
+use tilehone_tables::escape::quoted;
 
 use super::checkpoint::Checkpoint;
 use super::server_log::{self, Lookups};
+use crate::options::weight_format;
 use crate::output;
 
 #[derive(Args)]
@@ -52,16 +54,16 @@ struct Serving {
     /// The engine, which decides how layers are fused and sharded
     #[arg(long, value_enum, ignore_case = true, default_value_t = EngineName::Vllm)]
     engine: EngineName,
-    /// The experts' format; fp8, fp8_channel and bf16 apply to linear layers too [default: the checkpoint's]
-    #[arg(long, value_enum, ignore_case = true)]
-    weights: Option<Weights>,
+    /// The experts' format; fp8, fp8_channel and bf16 apply to linear layers too, and fp8_32x32 only to those [default: the checkpoint's]
+    #[arg(long, value_parser = weight_format(), ignore_case = true)]
+    weights: Option<WeightFormat>,
     /// What the experts quantise tokens to [default: the engine's choice]
     #[arg(long, value_enum, ignore_case = true)]
     activations: Option<Activations>,
     /// Round the experts' model_dim and inter_dim up to a multiple of N, as an engine that pads them does
     #[arg(long, value_name = "N", default_value_t = 1)]
     pad_experts: usize,
-    /// Also list and require 16-bit linear layers, routers and the output layer
+    /// Also list and require 16-bit and batched linear layers, routers and the output layer
     #[arg(long)]
     all_layers: bool,
     /// Apply the rules for gated decoders to an architecture of no known family
@@ -75,18 +77,6 @@ enum EngineName {
     Sglang,
     Atom,
     Transformers,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Weights {
-    Fp8,
-    Mxfp4,
-    Mxfp8,
-    #[value(name = "fp8_channel")]
-    Fp8Channel,
-    Int4,
-    Nvfp4,
-    Bf16,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -115,12 +105,12 @@ impl Source {
 
     /// The layers as the engine has them.
     pub fn model(&self, checkpoint: &Checkpoint) -> Result<Model> {
-        checkpoint.layers(&self.deployment())
+        checkpoint.layers(&self.deployment()?)
     }
 
     /// The layers that lists and checks are of. For those, a 16-bit checkpoint stands for its copy in FP8.
     pub fn model_to_tune(&self, checkpoint: &Checkpoint) -> Result<Model> {
-        let deployment = Deployment { assume_fp8: !self.serving.all_layers, ..self.deployment() };
+        let deployment = Deployment { assume_fp8: !self.serving.all_layers, ..self.deployment()? };
         let model = checkpoint.layers(&deployment)?;
         let quantizes_on_loading = deployment.engine == Engine::Transformers;
         if deployment.assume_fp8 && !model.is_quantized && deployment.weights.is_none() && !quantizes_on_loading {
@@ -139,9 +129,9 @@ impl Source {
         server_log::read(&self.from_log, self.misses_only, model.as_ref())
     }
 
-    fn deployment(&self) -> Deployment {
+    fn deployment(&self) -> Result<Deployment> {
         let Serving { tp, dp, ep, fuse_shared, replicate_shared, engine, weights, activations, .. } = self.serving;
-        Deployment {
+        Ok(Deployment {
             tp,
             dp,
             ep,
@@ -156,15 +146,9 @@ impl Source {
                 EngineName::Atom => Engine::Atom,
                 EngineName::Transformers => Engine::Transformers,
             },
-            weights: weights.map(|weights| match weights {
-                Weights::Fp8 => Scheme::Fp8,
-                Weights::Mxfp4 => Scheme::Mxfp4,
-                Weights::Mxfp8 => Scheme::Mxfp8,
-                Weights::Fp8Channel => Scheme::Fp8Channel,
-                Weights::Int4 => Scheme::Int { bits: 4, group: 32 },
-                Weights::Nvfp4 => Scheme::Nvfp4,
-                Weights::Bf16 => Scheme::Unquantized,
-            }),
+            weights: weights.map(Scheme::from),
+            half_tokens: half_tokens()?,
+            half_experts: half_experts()?,
             activations: activations.map(|activations| match activations {
                 Activations::Fp8 => ActivationFormat::Fp8,
                 Activations::Mxfp8 => ActivationFormat::Mxfp8,
@@ -172,6 +156,26 @@ impl Source {
                 Activations::Bf16 => ActivationFormat::Unquantized,
             }),
             layout: if self.preshuffle { WeightLayout::Preshuffled } else { WeightLayout::Plain },
-        }
+        })
     }
+}
+
+/// One of the plug-ins' variables, as they read it.
+fn setting<T>(variable: &str, values: &str, read: impl Fn(&str) -> Option<T>) -> Result<T> {
+    let text = std::env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned();
+    let refuse = || Error::Input(format!("{variable} is {}, but must be {values}", quoted(&text)));
+    read(&text.to_lowercase().replace(' ', "")).ok_or_else(refuse)
+}
+
+fn half_tokens() -> Result<usize> {
+    let read = |text: &str| if text.is_empty() { Some(Deployment::default().half_tokens) } else { text.parse().ok() };
+    setting("TILEHONE_BF16_TOKENS", "a count of tokens, or 0", read)
+}
+
+fn half_experts() -> Result<bool> {
+    setting("TILEHONE_BF16_EXPERTS", "1 or 0", |text| match text {
+        "" | "0" | "false" | "no" | "off" => Some(false),
+        "1" | "true" | "yes" | "on" => Some(true),
+        _ => None,
+    })
 }

@@ -59,8 +59,6 @@ fn real_configs_give_exactly_the_expected_experts(shared: &Path) {
 fn kimis_config_gives_the_list_of_its_bring_up(shared: &Path) {
     let (models, list) = (shared.join("models"), shared.join("bring-ups/kimi_tp2_untuned_fmoe.csv"));
     let work = tempdir().unwrap();
-    let as_stored = run(shapes(&models, "Kimi-K2.5 --tp 2 -o").arg(work.path())).exits(2);
-    assert!(as_stored.stderr.contains("experts (stored in INT4"), "{}", as_stored.stderr);
     let flags = "Kimi-K2.5 --tp 2 --fuse-shared --weights mxfp4 --activations mxfp4 -o";
     run(shapes(&models, flags).arg(work.path())).exits(0);
     assert_eq!(fs::read_to_string(work.path().join("untuned_fmoe.csv")).unwrap(), fs::read_to_string(list).unwrap());
@@ -82,14 +80,14 @@ fn every_published_config_is_read_with_no_warning(shared: &Path) {
 #[shared_test]
 fn published_configs_have_their_engines_layers(shared: &Path) {
     for (arguments, rows) in [
-        ("configs/Llama-3.1-70B-Instruct-FP8", &["attn.o_proj,N=8192 K=8192,not run,fp8_tensor,80"][..]),
+        ("configs/Llama-3.1-70B-Instruct-FP8", &["attn.o_proj,N=8192 K=8192,fp8_channel,fp8_tensor,80"][..]),
         ("configs/MiniMax-M2.7", &["attn.qkv_proj,N=8192 K=3072,fp8,", "inter_dim=1536 expert=256 topk=8"]),
         ("configs/gemma-4-26B-A4B", &["mlp.down_proj,N=2816 K=2112,", "model_dim=2816 inter_dim=704 expert=128"]),
         ("configs/Gemma-4-31B-IT-NVFP4", &["attn.qkv_proj,N=20480 K=5376,", "attn.o_proj,N=5376 K=16384,"]),
         ("models/DeepSeek-V3 --tp 8 --ep 16", &["shared.gate_up_proj,N=4096 ", "shared.down_proj,N=7168 K=2048,"]),
         ("models/DeepSeek-V4-Pro --tp 16", &["shared.gate_up_proj,N=512 ", "shared.down_proj,N=7168 K=256,"]),
         ("models/Qwen3-235B-A22B-FP8 --tp 8", &["inter_dim=192 expert=128 topk=8,\"fp8, fp8 activations, silu\""]),
-        ("models/Llama-3.3-70B-Instruct --engine vllm", &["attn.o_proj,N=8192 K=8192,not run,bf16,80"]),
+        ("models/Llama-3.3-70B-Instruct --engine vllm", &["attn.o_proj,N=8192 K=8192,bf16,bf16,80"]),
     ] {
         let found = run(&mut shapes(shared, &format!("{arguments} --format csv"))).exits(0).stdout;
         rows.iter().for_each(|row| assert!(found.contains(row), "{arguments} lacks {row}:\n{found}"));
@@ -103,13 +101,13 @@ fn the_files_beside_a_config_give_its_formats() {
     let listed = || run(&mut shapes(work.path(), ". --format csv")).exits(0);
     write("config.json", CONFIG.as_bytes());
     write("hf_quant_config.json", br#"{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}"#);
-    assert!(listed().stdout.contains("attn.o_proj,N=256 K=256,not run,fp8_tensor,2\n"));
+    assert!(listed().stdout.contains("attn.o_proj,N=256 K=256,fp8_channel,fp8_tensor,2\n"));
 
     let header = br#"{"model.layers.1.self_attn.o_proj.weight": {"dtype": "BF16", "shape": [256, 256]}}"#;
     write("model-1.safetensors", &[&(header.len() as u64).to_le_bytes()[..], header].concat());
     write("model-2.safetensors", b"version https://git-lfs.github.com/spec/v1");
     let ran = listed();
-    assert!(ran.stdout.contains("fp8_tensor,1\n") && ran.stdout.contains("not run,bf16,1\n"), "{}", ran.stdout);
+    assert!(ran.stdout.contains("fp8_tensor,1\n") && ran.stdout.contains("bf16,bf16,1\n"), "{}", ran.stdout);
     assert!(ran.stderr.contains("model-2.safetensors: it is not a safetensors file"), "{}", ran.stderr);
 }
 
@@ -157,7 +155,7 @@ fn lists_hold_powers_of_two_and_keep_earlier_rows() {
     let read = |name: &str| fs::read_to_string(work.path().join("out").join(name)).unwrap();
     fs::write(work.path().join("config.json"), CONFIG).unwrap();
     let ran = run(&mut shapes(work.path(), ". --max-tokens 2 -o out")).exits(0);
-    assert!(ran.stderr.contains("not run by tilehone: router, lm_head"), "{}", ran.stderr);
+    assert!(ran.stderr.contains("for up to 64 tokens: attn.qkv_proj, attn.o_proj, router;"), "{}", ran.stderr);
     let first = "M,N,K\n1,512,256\n2,512,256\n1,256,256\n2,256,256\n";
     assert_eq!(read("a8w8_blockscale_untuned_gemm.csv"), first);
     assert!(read("untuned_fmoe.csv").ends_with(

@@ -5,7 +5,7 @@ use std::process::Command;
 /// The binary, with none of the caller's table settings.
 pub fn tilehone() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tilehone"));
-    for name in ["TABLES", "STRICT", "RECORD", "DISABLE", "LOG"] {
+    for name in ["TABLES", "STRICT", "RECORD", "DISABLE", "LOG", "BF16_TOKENS", "BF16_EXPERTS"] {
         command.env_remove(format!("TILEHONE_{name}"));
     }
     command

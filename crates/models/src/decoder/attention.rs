@@ -109,7 +109,8 @@ fn latent(builder: &mut Builder<'_>) -> Result<()> {
         });
         layers.push(Linear::new("attn.q_b_proj", heads.times(nope + rope), q_rank));
     }
-    layers.push(Linear { is_absorbed: true, ..Linear::new("attn.kv_b_proj", heads.times(nope + value), kv_rank) });
+    let is_absorbed = matches!(builder.deployment.engine, Engine::Vllm | Engine::Sglang);
+    layers.push(Linear { is_absorbed, ..Linear::new("attn.kv_b_proj", heads.times(nope + value), kv_rank) });
     layers.push(Linear::new("attn.o_proj", hidden, heads.times(value)));
     if has_own_indexer(builder)? {
         let (index_heads, index_dim) = (fields.size("index_n_heads")?, fields.size("index_head_dim")?);
@@ -118,9 +119,15 @@ fn latent(builder: &mut Builder<'_>) -> Result<()> {
         layers.push(if builder.fuses() { keys.with(Precision::Unquantized) } else { keys });
         layers.push(Linear::new("indexer.weights_proj", index_heads, hidden).with(Precision::Unquantized));
     }
-    layers.into_iter().try_for_each(|layer| {
-        builder.linear(if layer.precision == Precision::Usual { layer.with(precision) } else { layer })
-    })
+    for layer in layers {
+        builder.linear(if layer.precision == Precision::Usual { layer.with(precision) } else { layer })?;
+    }
+    // To decode, servers multiply each head's query and result by its two parts of `kv_b_proj`.
+    if is_absorbed {
+        builder.derived("attn.W_UK", [heads.per_rank(), kv_rank, nope]);
+        builder.derived("attn.W_UV", [heads.per_rank(), value, kv_rank]);
+    }
+    Ok(())
 }
 
 /// Whether a layer of sparse attention chooses its own tokens. The others reuse an earlier layer's choice.

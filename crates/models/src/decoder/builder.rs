@@ -27,7 +27,7 @@ pub(super) struct Builder<'a> {
     pub ranks: Ranks,
     pub hidden: usize,
     pub depth: usize,
-    pub plug_in: PlugIn,
+    pub plug_in: PlugIn<'a>,
     pub model: Model,
     quantization: Option<Quantization>,
     tensors: &'a Tensors,
@@ -57,7 +57,7 @@ impl<'a> Builder<'a> {
         let (layers, left_out, notes) = Default::default();
         Ok(Self {
             model: Model { layers, left_out, notes, warnings, is_quantized, engine, dtype, layout },
-            plug_in: PlugIn { engine, tool: quantization.as_ref().map(|known| known.tool), dtype, layout },
+            plug_in: PlugIn { deployment, tool: quantization.as_ref().map(|known| known.tool), dtype, layout },
             family: architecture.family,
             tensors: &config.tensors,
             sought: HashSet::new(),
@@ -140,28 +140,45 @@ impl<'a> Builder<'a> {
         let is_small = matches!(linear.precision, Precision::Small | Precision::Unquantized);
         let is_auxiliary = linear.batch.is_some() || (is_small && stored.scheme == Scheme::Unquantized);
         let shape = linear.batch.map_or(Shape::Gemm { n, k }, |batch| Shape::Batched { batch, n: n / batch, k });
-        let problem = match linear.precision {
-            _ if is_auxiliary && linear.batch.is_none() => Err(Model::UNQUANTIZED.into()),
-            Precision::Dequantized => Err(format!("{} expands it to 16 bits", self.deployment.engine)),
-            _ => self.plug_in.linear_problem(shape, &stored.scheme),
-        };
+        let role = if is_auxiliary { Role::Auxiliary } else { Role::Main };
+        let mut layer =
+            Layer { bias: linear.bias, rows_per_token: linear.rows_per_token, ..self.layer(name, shape, role, stored) };
         // The draft layer runs only under speculative decoding.
-        let is_draft = name.starts_with("mtp.");
-        self.push(Layer {
+        if name.starts_with("mtp.") || linear.is_absorbed {
+            layer.weights_per_token = 0.0;
+        }
+        self.push(layer);
+        Ok(())
+    }
+
+    /// Adds a batch of 16-bit matrices that the engine derives from a layer's weights.
+    pub fn derived(&mut self, name: &'static str, [batch, n, k]: [usize; 3]) {
+        let layer = self.layer(name, Shape::Batched { batch, n, k }, Role::Auxiliary, Stored::UNQUANTIZED);
+        self.push(Layer { is_derived: true, ..layer });
+    }
+
+    /// A linear layer with no bias, whose weights each token reads once.
+    fn layer(&self, name: &'static str, shape: Shape, role: Role, stored: Stored) -> Layer {
+        let sizes = match shape {
+            Shape::Gemm { n, k } => [1, n, k],
+            Shape::Batched { batch, n, k } => [batch, n, k],
+            Shape::Moe { .. } => unreachable!("experts are no linear layer"),
+        };
+        Layer {
             name,
             shape,
             count: 1,
-            role: if is_auxiliary { Role::Auxiliary } else { Role::Main },
-            bias: linear.bias,
+            role,
+            bias: false,
             experts: None,
-            problem,
+            problem: self.plug_in.linear_problem(sizes, &stored.scheme),
             declined: self.plug_in.declines(shape, &stored),
+            most_tokens: self.plug_in.most_tokens(shape, &stored.scheme),
             weights: stored.scheme,
-            rows_per_token: linear.rows_per_token,
-            weights_per_token: if is_draft { 0.0 } else { n as f64 * k as f64 },
-            is_absorbed: linear.is_absorbed && self.fuses(),
-        });
-        Ok(())
+            rows_per_token: 1,
+            weights_per_token: sizes.map(|size| size as f64).iter().product(),
+            is_derived: false,
+        }
     }
 
     /// Adds a layer, or counts it if an earlier decoder layer has its like.
@@ -245,12 +262,12 @@ impl<'a> Builder<'a> {
             return Ok(configured);
         }
         if scheme.name() != configured.scheme.name() && self.noted.insert(("format", name)) {
-            let expected = configured.scheme;
+            let expected = &configured.scheme;
             self.model.warnings.push(format!(
                 "the tensors hold {name} in {scheme}, where the config gives {expected}; taking the tensors' format"
             ));
         }
-        Ok(Stored { scheme: scheme.clone(), weight_only: configured.weight_only })
+        Ok(Stored { scheme: scheme.clone(), ..configured })
     }
 
     /// The format in which a module is served, which `--weights` may name.
@@ -258,6 +275,7 @@ impl<'a> Builder<'a> {
         let Deployment { weights, assume_fp8, engine, .. } = self.deployment;
         match weights {
             Some(scheme) if *scheme == stored.scheme => stored,
+            Some(Scheme::Fp8Block32) if kind == Kind::Experts => stored,
             Some(scheme) if kind == Kind::Experts || scheme.suits_linear_layers() => scheme.clone().into(),
             // tilehone.transformers quantises a 16-bit checkpoint while loading it.
             _ if !self.model.is_quantized && (*assume_fp8 || *engine == Engine::Transformers) => Scheme::Fp8.into(),

@@ -168,7 +168,8 @@ pub(super) fn add_mixture(builder: &mut Builder<'_>) -> Result<()> {
         weights: stored.scheme,
         rows_per_token: builder.ranks.replicas,
         weights_per_token: visits * matrices * model_dim as f64 * inter_dim as f64,
-        is_absorbed: false,
+        most_tokens: None,
+        is_derived: false,
     });
     let configured_count = builder.fields.size(count_field)?;
     builder.linear(Linear::new("router", configured_count, hidden).with(Precision::Unquantized))

@@ -2,6 +2,22 @@
 
 use super::sighting::{MOE, MOE_COLUMNS, PLAIN, PRESHUFFLED, Reading, Sighting, after, size};
 
+const A8W8: &str = "a8w8_tuned_gemm";
+const BF16: &str = "bf16_tuned_gemm";
+const BF16_BATCHED: &str = "bf16_tuned_batched_gemm";
+const FP8_BATCHED: &str = "batched_gemm_a8w8_blockscale_mxscale_tuned";
+
+/// The families that tilehone logs, with their key columns.
+const OUR_FAMILIES: [(&str, &[&str]); 7] = [
+    (PLAIN, &["M", "N", "K"]),
+    (PRESHUFFLED, &["M", "N", "K"]),
+    (MOE, &MOE_COLUMNS),
+    (A8W8, &["M", "N", "K", "q_dtype_w"]),
+    (BF16, &["M", "N", "K", "bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"]),
+    (BF16_BATCHED, &["B", "M", "N", "K"]),
+    (FP8_BATCHED, &["b", "m", "n", "k"]),
+];
+
 pub(super) fn gemm(message: &str) -> Option<Reading> {
     let (query, outcome, tuned) = match message.split_once("not found tuned config") {
         Some((query, outcome)) => (query, outcome, false),
@@ -19,14 +35,14 @@ pub(super) fn gemm(message: &str) -> Option<Reading> {
         for (column, label) in ["bias", "dtype", "outdtype", "scaleAB", "bpreshuffle"].into_iter().zip(labels) {
             key.push((column, after(query, label)?.into()));
         }
-        "bf16_tuned_gemm"
+        BF16
     } else if !outcome.contains('!') {
         return None; // The table's name, which tells the remaining families apart, may be cut short.
     } else if table.contains("mxscale") {
         return Some(foreign_table(table));
     } else if let Some(dtype) = after(query, "q_dtype_w:") {
         key.push(("q_dtype_w", dtype.into()));
-        if preshuffled || outcome.contains(" libtype is ") { "a8w8_bpreshuffle_tuned_gemm" } else { "a8w8_tuned_gemm" }
+        if preshuffled || outcome.contains(" libtype is ") { "a8w8_bpreshuffle_tuned_gemm" } else { A8W8 }
     } else if table.contains("a4w4") || outcome.contains(", splitK is ") {
         "a4w4_blockscale_tuned_gemm"
     } else if preshuffled {
@@ -47,9 +63,9 @@ fn foreign_table(table: &str) -> Reading {
 pub(super) fn batched_gemm(message: &str) -> Option<Reading> {
     let (message, _) = message.split_once('!')?;
     let (family, columns) = if message.contains("dtype is bf16") {
-        ("bf16_tuned_batched_gemm", ["B", "M", "N", "K"])
+        (BF16_BATCHED, ["B", "M", "N", "K"])
     } else if message.contains(" on gfx = ") || message.contains("tuned/padded") {
-        ("batched_gemm_a8w8_blockscale_mxscale_tuned", ["b", "m", "n", "k"])
+        (FP8_BATCHED, ["b", "m", "n", "k"])
     } else {
         ("a8w8_tuned_batched_gemm", ["B", "M", "N", "K"])
     };
@@ -85,13 +101,12 @@ pub(super) fn moe(message: &str) -> Option<Reading> {
 /// `[un]tuned step=default gfx=... cu_num=... family=... M=3 N=512 K=7168 kernel=... [tune_at=4]`
 pub(super) fn ours(message: &str) -> Option<Reading> {
     let (fields, rest) = message.split_once(" kernel=")?;
-    let family = [PLAIN, PRESHUFFLED, MOE].into_iter().find(|&name| after(fields, " family=") == Some(name))?;
-    let columns: &[&str] = if family == MOE { &MOE_COLUMNS } else { &["M", "N", "K"] };
+    let &(family, columns) = OUR_FAMILIES.iter().find(|&&(name, _)| after(fields, " family=") == Some(name))?;
     let cell = |&column: &&'static str| Some((column, after(fields, &format!(" {column}="))?.to_owned()));
     let mut key: Vec<_> = columns.iter().map(cell).collect::<Option<_>>()?;
     // A miss stands for a range of token counts, and names the count whose row would serve them all.
     if let Some(tokens) = after(rest, " tune_at=") {
-        key[0].1 = size(tokens)?;
+        key.iter_mut().find(|(column, _)| matches!(*column, "M" | "m" | "token"))?.1 = size(tokens)?;
     }
     Some(Reading::of(family, key, matches!(after(fields, "step=")?, "exact" | "padded")))
 }

@@ -27,8 +27,11 @@ impl CompressedTensors {
             // A group without `targets` has the tool's default.
             let mut targets = settings.texts(&field, &group["targets"])?;
             targets.extend(group["targets"].is_null().then_some("Linear"));
+            // The other orders, `weight` and `static`, are the calibration's, and leave the columns where they were.
+            let order = &group["weights"]["actorder"];
+            let reordered_by = (order == "group" || order == "dynamic" || order == true).then_some("actorder");
             let stored =
-                Stored { scheme: scheme(&group["weights"]), weight_only: group["input_activations"].is_null() };
+                Stored { reordered_by, ..Stored::new(scheme(&group["weights"]), group["input_activations"].is_null()) };
             if targets.iter().any(|target| target.eq_ignore_ascii_case("Linear")) {
                 rule.linear = Some(stored.clone());
             }

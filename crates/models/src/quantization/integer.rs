@@ -65,17 +65,23 @@ impl Gptq {
     pub fn read(settings: &Settings<'_>) -> Result<Self> {
         const INCLUDED: &str = "modules_in_block_to_quantize";
         let base = sizes(settings.value, USUAL_SIZES);
+        let with_settings = |own: &Value| {
+            let (bits, group) = sizes(own, base);
+            // With one group a row, the order of its columns changes nothing.
+            let is_reordered = *own.get("desc_act").unwrap_or(&settings.value["desc_act"]) == true && group > 0;
+            Stored { reordered_by: is_reordered.then_some("desc_act"), ..integers((bits, group)) }
+        };
         let mut overrides = Vec::new();
         for (pattern, own) in settings.entries("dynamic")? {
             let (regex, stored) = match pattern.strip_prefix("-:") {
                 Some(regex) => (regex, Stored::UNQUANTIZED),
-                None => (pattern.strip_prefix("+:").unwrap_or(pattern), integers(sizes(own, base))),
+                None => (pattern.strip_prefix("+:").unwrap_or(pattern), with_settings(own)),
             };
             overrides.push((settings.patterns("dynamic", &[&format!("re:{regex}")], Matching::ExactOrRegex)?, stored));
         }
         let included = settings.texts(INCLUDED, &settings.value[INCLUDED])?;
         Ok(Self {
-            stored: integers(base),
+            stored: with_settings(settings.value),
             quantizes_head: settings.value["lm_head"] == true,
             lists_experts: included.iter().any(|entry| entry.split('.').any(|part| part == "experts")),
             included: settings.patterns(INCLUDED, &included, Matching::Substring)?,

@@ -66,7 +66,7 @@ impl Quantization {
         let (tool, rule): (Tool, Box<dyn Rule>) = match method.as_str() {
             "fp8" | "deepseek-v4-fp8" => (Tool::Fp8, Box::new(fp8::Fp8::read(&settings, config, architecture)?)),
             "mxfp4" | "gpt-oss-mxfp4" => {
-                let experts = Stored { scheme: Scheme::Mxfp4, weight_only: architecture.family == Family::GptOss };
+                let experts = Stored::new(Scheme::Mxfp4, architecture.family == Family::GptOss);
                 (Tool::Mxfp4, uniform(Stored::UNQUANTIZED, experts))
             }
             // vLLM reads this model's checkpoint as `mxfp4`, whatever its list of modules says.

@@ -65,7 +65,7 @@ impl Rule for Quark {
 }
 
 fn stored(settings: &Value) -> Stored {
-    Stored { scheme: scheme(&settings["weight"]), weight_only: settings["input_tensors"].is_null() }
+    Stored::new(scheme(&settings["weight"]), settings["input_tensors"].is_null())
 }
 
 fn scheme(weight: &Value) -> Scheme {

@@ -131,7 +131,7 @@ fn modelopt_in_mixed_precision_lists_each_module() {
 fn awq_excludes_by_any_piece_of_a_path() {
     let model = read(json!({"quant_method": "awq", "bits": 4, "modules_to_not_convert": ["shared_exp", "kv_b"]}));
     assert_formats(&model, &[("shared.down_proj", "bf16 x3"), ("attn.kv_b_proj", "bf16 x4"), ("experts", "int4 x3")]);
-    assert!(model.tunable().is_empty());
+    assert_eq!(Vec::from_iter(model.tunable(false).iter().map(|(layer, _)| layer.name)), ["experts"]);
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn gptq_takes_the_first_dynamic_pattern_that_matches() {
 fn an_unknown_tools_layers_are_named_and_not_run() {
     let model = read(json!({"quant_method": "hqq"}));
     assert!(layer(&model, "attn.o_proj").runs_as().unwrap_err().contains("the format `hqq`"));
-    assert!(model.tunable().is_empty());
+    assert!(model.tunable(false).is_empty());
 }
 
 #[test]

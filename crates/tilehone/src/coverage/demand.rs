@@ -20,11 +20,18 @@ pub(super) struct Demand {
     pub name: String,
     pub key: Key,
     pub tokens: Tokens,
-    /// Whether its gaps fail the check.
-    pub is_required: bool,
+    pub need: Need,
     pub routing: Routing,
-    /// Why no row of the target's could serve it.
-    pub obstacle: Option<String>,
+}
+
+/// What follows from a shape's gaps, beside their being reported.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Need {
+    Optional,
+    /// The shapes that would close them are listed.
+    Listed,
+    /// They fail the check too.
+    Required,
 }
 
 pub(super) enum Tokens {
@@ -49,7 +56,7 @@ pub(super) enum Routing {
 
 impl Demand {
     pub fn new(name: impl Into<String>, key: Key, tokens: Tokens) -> Self {
-        Self { name: name.into(), key, tokens, is_required: true, routing: Routing::Local, obstacle: None }
+        Self { name: name.into(), key, tokens, need: Need::Required, routing: Routing::Local }
     }
 
     /// One demand for each shape among `keys`.

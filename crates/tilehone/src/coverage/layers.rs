@@ -2,13 +2,13 @@
 
 use std::ops::RangeInclusive;
 
-use tilehone_core::{ActivationFormat, Error, Result};
+use tilehone_core::{Activation, ActivationFormat, Error, Problem, Result};
 use tilehone_models::{Engine, Gating, Layer, Model, Role, Scheme, Shape};
 use tilehone_tables::Key;
 use tilehone_tables::amd::Rules;
 
 use super::aiter_keys;
-use super::demand::{Demand, Routing, Tokens};
+use super::demand::{Demand, Need, Routing, Tokens};
 use super::report::Gap;
 
 /// The AMD architecture whose spellings a list has when no target is named.
@@ -21,7 +21,7 @@ const SWIGLU_FP4_TOKENS: usize = 256;
 pub struct Scope {
     /// The most tokens in one rank's batch.
     pub max_tokens: usize,
-    /// Whether 16-bit linear layers, routers and the output layer need rows too.
+    /// Whether every layer needs rows, even 16-bit and batched ones, routers and the output layer.
     pub all_layers: bool,
 }
 
@@ -43,7 +43,7 @@ pub fn keys_to_tune(model: &Model, scope: Scope) -> Result<Vec<Key>> {
         let Tokens::Every { range, .. } = &demand.tokens else { return Vec::new() };
         demand.keys_that_close(&[Gap { from: *range.start(), to: *range.end(), step: "", why: String::new() }], rules)
     };
-    Ok(demands.iter().filter(|demand| demand.is_required).flat_map(keys).collect())
+    Ok(demands.iter().filter(|demand| demand.need >= Need::Listed).flat_map(keys).collect())
 }
 
 /// A layer's key at one token: tilehone's if a kernel runs it, and otherwise AITER's, if that has a table for it.
@@ -55,24 +55,42 @@ pub fn key_of(model: &Model, layer: &Layer) -> Option<Key> {
 }
 
 pub(super) fn for_tilehone(model: &Model, scope: Scope) -> Result<Vec<Demand>> {
-    let whole = |layer, key| scope.demand(layer, key, 1..=usize::MAX);
-    let mut demands: Vec<Demand> =
-        model.tunable().into_iter().map(|(layer, problem)| whole(layer, Key::from(&problem))).collect();
-    for layer in model.layers.iter().filter(|layer| scope.all_layers && layer.weights == Scheme::Unquantized) {
-        let obstacle = Some("tilehone has no kernel for 16-bit weights".to_owned());
-        demands.extend(key_of(model, layer).map(|key| Demand { obstacle, ..whole(layer, key) }));
+    let layers = model.tunable(scope.all_layers);
+    if layers.is_empty() {
+        return Err(Error::Input(if model.layers.iter().any(|layer| layer.runs_as().is_ok()) {
+            "tilehone runs only 16-bit or batched layers of this model as it is stored, and those need no rows; \
+             --all-layers takes them too, and --weights names another format"
+                .into()
+        } else {
+            "tilehone runs no layer of this model as it is stored; --weights names another format".into()
+        }));
     }
-    if demands.is_empty() {
-        let problem = "tilehone runs no layer of this model as it is stored; --weights names another format";
-        return Err(Error::Input(problem.into()));
+    let is_mixed = !scope.all_layers && layers.iter().any(|(layer, problem)| is_basic(layer, problem));
+    let demand = |(layer, problem): &(&Layer, Problem)| {
+        let most = layer.most_tokens.filter(|_| layer.declined.is_none()).unwrap_or(usize::MAX);
+        let need = if is_mixed && !is_basic(layer, problem) { Need::Listed } else { Need::Required };
+        Demand { need, ..scope.demand(layer, Key::from(problem), 1..=most) }
+    };
+    Ok(layers.iter().map(demand).collect())
+}
+
+/// Whether release 0.1 ran such a layer. Where a model has one, its other layers need no rows, so that the tables which
+/// covered it then still do.
+fn is_basic(layer: &Layer, problem: &Problem) -> bool {
+    match problem {
+        Problem::Gemm(_) => layer.weights == Scheme::Fp8,
+        Problem::Moe(moe) => {
+            matches!(layer.weights, Scheme::Fp8 | Scheme::Mxfp4 | Scheme::Mxfp8)
+                && matches!(moe.activation, Activation::Silu | Activation::Gelu | Activation::Swiglu)
+        }
     }
-    Ok(demands)
 }
 
 pub(super) fn for_aiter(model: &Model, scope: Scope, gfx: &str, notes: &mut Vec<String>) -> Result<Vec<Demand>> {
     let mut demands = Vec::new();
     let mut unchecked: Vec<(String, Vec<&str>)> = Vec::new();
-    for layer in &model.layers {
+    // With AITER, engines run the matrices that they derive on kernels that have no table.
+    for layer in model.layers.iter().filter(|layer| !layer.is_derived) {
         let is_batched = matches!(layer.shape, Shape::Batched { .. });
         if layer.role == Role::Auxiliary && !is_batched && !scope.all_layers {
             continue;
@@ -82,7 +100,7 @@ pub(super) fn for_aiter(model: &Model, scope: Scope, gfx: &str, notes: &mut Vec<
             match aiter_keys::key(model, layer, gfx, activations) {
                 Ok(_) if *part.start() > scope.max_tokens.saturating_mul(layer.rows_per_token) => {}
                 Ok(key) => demands.push(Demand {
-                    is_required: scope.all_layers || !is_optional,
+                    need: if scope.all_layers || !is_optional { Need::Required } else { Need::Optional },
                     routing: routing(model, layer),
                     ..scope.demand(layer, key, part)
                 }),
@@ -96,7 +114,7 @@ pub(super) fn for_aiter(model: &Model, scope: Scope, gfx: &str, notes: &mut Vec<
     let unchecked =
         unchecked.into_iter().map(|(reason, names)| format!("not checked: {} ({reason})", names.join(", ")));
     let unchecked: Vec<String> = unchecked.collect();
-    if !unchecked.is_empty() && !demands.iter().any(|demand| demand.is_required) {
+    if !unchecked.is_empty() && !demands.iter().any(|demand| demand.need == Need::Required) {
         let problem = "AITER has tables for no quantised layer of this model; --weights names another format";
         return Err(Error::Input(format!("{problem}\nnote: {}", unchecked.join("\nnote: "))));
     }

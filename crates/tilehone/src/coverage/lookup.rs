@@ -87,9 +87,6 @@ pub(super) struct Search<'a> {
 impl Search<'_> {
     pub fn gaps(&mut self, demand: &Demand) -> Result<Vec<Gap>> {
         let Lookup { target, library } = self.lookup;
-        if let (Some(obstacle), Tokens::Every { range, .. }) = (&demand.obstacle, &demand.tokens) {
-            return Ok(vec![Gap { from: *range.start(), to: *range.end(), step: "none", why: obstacle.clone() }]);
-        }
         match library {
             Library::Tilehone(ours) => {
                 let key = demand.key.with_tokens(demand.key.tokens().max(1));

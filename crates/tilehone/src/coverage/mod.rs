@@ -32,9 +32,9 @@ use tilehone_tables::amd::Rules;
 use tilehone_tables::escape::shown;
 use tilehone_tables::{Key, shapes};
 
-use self::demand::Demand;
 #[doc(hidden)]
 pub use self::demand::{DEFAULT_MAX_TOKENS, powers_of_two};
+use self::demand::{Demand, Need};
 #[doc(hidden)]
 pub use self::layers::{Scope, key_of, keys_to_tune};
 use self::lookup::Lookup;
@@ -102,11 +102,11 @@ impl Coverage {
         for demand in demands {
             let gaps = search.gaps(demand)?;
             let rules = self.lookup.aiter_rules();
-            if demand.is_required {
+            if demand.need >= Need::Listed {
                 report.keys_to_tune.extend(demand.keys_that_close(&gaps, rules));
             }
             let (name, shape) = (demand.name.clone(), demand.key_sought(rules).describe_shape());
-            report.shapes.push(Checked { name, shape, is_required: demand.is_required, gaps });
+            report.shapes.push(Checked { name, shape, is_required: demand.need == Need::Required, gaps });
         }
         report.warnings = search.into_warnings();
         Ok(report)

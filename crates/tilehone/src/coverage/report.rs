@@ -12,7 +12,7 @@ pub struct Report {
     pub notes: Vec<String>,
     /// Answers that may surprise, such as one that another version of AITER would give differently.
     pub warnings: Vec<String>,
-    /// The keys whose rows would close the gaps of the required shapes.
+    /// The keys whose rows would close the gaps of the required shapes, and of any other quantised layer that we run.
     #[doc(hidden)]
     pub keys_to_tune: Vec<Key>,
 }
