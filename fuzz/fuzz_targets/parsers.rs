@@ -18,7 +18,7 @@ fuzz_target!(|bytes: &[u8]| {
     let Ok(sheet) = Sheet::parse(path, bytes.to_vec()) else { return };
     assert_eq!(sheet.to_bytes(), bytes);
     for shape in shapes::parse(&sheet, false).into_iter().flatten() {
-        drop(shape.problem());
+        drop(shape.key.problem());
         drop(Query::read_all(&sheet, shape.key.family()));
     }
     let table = Table::from_sheet(sheet, false);

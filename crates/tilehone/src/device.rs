@@ -115,6 +115,7 @@ impl Device {
             slow_path: catalog.slow_path(spec),
             suits: &|kernel| catalog.suits(spec, kernel),
             plan: &|kernel| backend.plan(spec, kernel),
+            local_tokens: crate::dispatch::local_tokens(spec),
         };
         self.dispatcher.plan(backend, &call)
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tilehone_core::{Backend, Error, Kernel, Plan, Problem, Result, Target};
+use tilehone_core::{Backend, Error, ExpertFilter, Kernel, Plan, Problem, Result, Spec, Target};
 use tilehone_tables::{Key, Lookup, Recorder, Step, Tables, needs_row};
 
 use crate::plan::{Choice, Dispatched};
@@ -24,6 +24,16 @@ pub(crate) struct Call<'a> {
     /// See [`Catalog::suits`](tilehone_core::Catalog::suits).
     pub suits: &'a dyn Fn(&Kernel) -> bool,
     pub plan: Planner<'a>,
+    /// See [`local_tokens`].
+    pub local_tokens: Option<usize>,
+}
+
+/// Under expert parallelism, the token count that would give this rank's experts as many rows if every slot were local.
+/// Rows are tuned that way, so this count chooses the kernel.
+pub(crate) fn local_tokens(spec: &Spec) -> Option<usize> {
+    let Spec::Moe(moe) = spec else { return None };
+    let (ExpertFilter::Mask(all) | ExpertFilter::Map(all)) = moe.filter else { return None };
+    Some((moe.problem.token * moe.problem.expert).div_ceil(all)).filter(|&local| local < moe.problem.token)
 }
 
 pub(crate) struct Dispatcher {
@@ -68,22 +78,31 @@ impl Dispatcher {
         let target = &backend.info().target;
         let mut search = Search { backend, planner, refusals: Vec::new(), outcome: None };
         let tables = self.tables();
+        let is_available = |kernel: &Kernel| backend.available(kernel.libtype).is_ok();
+        let usable = |kernel: &Kernel| is_available(kernel) && self.fits(backend, problem, kernel);
+        let has_row = |problem: &Problem| tables.lookup(target, problem, usable).step.is_tuned();
+        let local = call.local_tokens.map(|tokens| problem.with_tokens(tokens));
+        let sought = local.filter(|local| has_row(local) || !has_row(problem)).unwrap_or(*problem);
+
         // A row that would be slow on this form of the call gives way to another tuned one, but to nothing less.
-        let suitable = |kernel: &Kernel| suits(kernel) && backend.available(kernel.libtype).is_ok();
-        let choosy = tables.lookup(target, problem, suitable).step.is_tuned();
-        let found = tables.lookup(target, problem, |kernel| {
+        let choosy = tables.lookup(target, &sought, |kernel| suits(kernel) && is_available(kernel)).step.is_tuned();
+        let mut found = tables.lookup(target, &sought, |kernel| {
             (!choosy || suits(kernel)) && self.fits(backend, problem, kernel) && search.settles_on(kernel)
         });
         let kernel = match found.row {
             Some(row) => row.kernel.clone(),
             None => {
-                let mut candidates = backend.catalog().candidates(target, problem).into_iter();
+                let mut candidates = backend.catalog().candidates(target, &local.unwrap_or(sought)).into_iter();
                 let first = candidates.find(|candidate| search.settles_on(&candidate.kernel));
                 first.ok_or_else(|| search.failure(problem))?.kernel
             }
         };
         let plan = search.outcome.take().expect("the search settled on `kernel`")?;
         let (origin, fallback) = found.row.map_or((None, false), |row| (Some(row.origin.clone()), row.fallback));
+        if sought != *problem {
+            // Hits and misses go by the call's own key, which is the one that `coverage` checks.
+            found = tables.lookup(target, problem, |kernel| usable(kernel) && !search.has_refused(kernel));
+        }
         let mut choice = Choice { step: found.step, kernel, origin, fallback };
         if problem.tokens() == 0 {
             return Ok(Dispatched { plan, choice, counters: None });
@@ -170,7 +189,7 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn settles_on(&mut self, kernel: &Kernel) -> bool {
-        if self.refusals.iter().any(|(refused, _)| refused == kernel) {
+        if self.has_refused(kernel) {
             return false;
         }
         match self.backend.available(kernel.libtype).and_then(|()| (self.planner)(kernel)) {
@@ -178,6 +197,10 @@ impl Search<'_> {
             outcome => self.outcome = Some(outcome),
         }
         self.outcome.is_some()
+    }
+
+    fn has_refused(&self, kernel: &Kernel) -> bool {
+        self.refusals.iter().any(|(refused, _)| refused == kernel)
     }
 
     /// Gives each libtype's first reason.

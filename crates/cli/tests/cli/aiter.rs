@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
-use tilehone_tables::{Family, Sheet, Table, merge};
+use tilehone_tables::{Family, Sheet, Table, merge, shapes};
 
 use crate::support::{run, tilehone};
 
@@ -84,6 +84,25 @@ fn aiters_registries_know_every_name_but_not_every_id(shared: &Path) {
     };
     assert_eq!(count(Family::Fmoe, "unknown-kernel"), 0);
     assert!(count(Family::Blockscale, "kernel-id-mismatch") > 0);
+}
+
+#[tilehone_testing::shared_test]
+fn aiters_lists_of_gemms_and_experts_read_and_those_of_our_formats_are_problems(shared: &Path) {
+    let mut runnable = BTreeMap::new();
+    let lists = shapes::files(&[shared.join("aiter/configs")]).unwrap();
+    for file in lists.iter().filter(|file| !file.to_string_lossy().contains("chunk_gdn")) {
+        for shape in shapes::read(&[file], false).unwrap() {
+            let is_foreign =
+                ["torch.int8", "torch.float8_e4m3fnuz"].contains(&shape.key.get("q_dtype_w").unwrap_or(""));
+            if shape.key.family().is_ours() && !is_foreign {
+                let problem = shape.key.problem().unwrap_or_else(|error| panic!("{}: {error}", shape.origin));
+                *runnable.entry(Family::of(&problem)).or_insert(0) += 1;
+            }
+        }
+    }
+    assert!(runnable[&Family::Bf16] > 3000 && runnable[&Family::A8w8] > 30 && runnable[&Family::Bf16Batched] == 26);
+    let tables = tilehone_tables::Tables::read(&[shared.join("aiter/configs")]).unwrap();
+    assert_eq!((tables.rows().count(), tables.warnings()), (0, &[][..]));
 }
 
 #[tilehone_testing::shared_test]

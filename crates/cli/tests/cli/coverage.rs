@@ -127,6 +127,27 @@ fn a_layer_that_the_engine_quantises_despite_the_config_is_checked() {
 }
 
 #[test]
+fn beside_fp8_blocks_other_layers_fail_only_on_request_but_quantised_ones_are_listed() {
+    let work = workspace();
+    let group = |target, weights| json!({"targets": [target], "weights": weights, "input_activations": {}});
+    let mut config: Value = serde_json::from_str(DENSE).unwrap();
+    config["quantization_config"] = json!({"quant_method": "compressed-tensors", "config_groups": {
+        "blocks": group("re:.*self_attn.*", json!({"type": "float", "block_structure": [128, 128]})),
+        "rows": group("re:.*down_proj", json!({"type": "float", "strategy": "channel"})),
+    }});
+    fs::write(work.path().join("config.json"), config.to_string()).unwrap();
+    write_table(work.path(), &cpu_kernel(), ["1,384,128", "1,128,128"]);
+    let check = |flags| coverage(work.path(), &format!(". --max-tokens 1 --tables tables {OURS}{flags}"));
+    let ran = check(" -o out").exits(0);
+    assert!(ran.stdout.contains("mlp.down_proj (not required)") && !ran.stdout.contains("gate_up"), "{}", ran.stdout);
+    let lists: Vec<_> = fs::read_dir(work.path().join("out")).unwrap().map(|list| list.unwrap().file_name()).collect();
+    assert_eq!(lists, ["a8w8_untuned_gemm.csv"]);
+    assert_eq!(ranges(&check(" --all-layers --format json").exits(1)), vec![json!([1, 1, "default"]); 2]);
+    assert!(check(" --weights fp8_channel").exits(1).stdout.contains("0/4 layers tuned"));
+    assert!(check(" --weights bf16").exits(2).stderr.contains("--all-layers takes them too"));
+}
+
+#[test]
 fn a_16_bit_layer_with_no_row_in_aiters_tables_fails_only_on_request() {
     let work = workspace();
     let header = "gfx,cu_num,M,N,K,bias,dtype,outdtype,scaleAB,bpreshuffle,libtype,solidx,splitK,us,kernelName";

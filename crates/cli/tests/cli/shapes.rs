@@ -65,6 +65,25 @@ fn kimis_config_gives_the_list_of_its_bring_up(shared: &Path) {
 }
 
 #[shared_test]
+fn kimi_as_published_has_aiters_int4_keys_and_16_bit_lists_only_on_request(shared: &Path) {
+    let work = tempdir().unwrap();
+    let read = |name: &str| fs::read_to_string(work.path().join(name)).unwrap();
+    let ran = run(shapes(shared, "models/Kimi-K2.5 --tp 8 --max-tokens 1024 -o").arg(work.path())).exits(0);
+    assert!(
+        ran.stdout.contains("int4, unquantized activations, silu") && ran.stdout.contains("runs 100.0%"),
+        "{ran:?}"
+    );
+    let aiters = fs::read_to_string(shared.join("aiter/configs/model_configs/kimik2_i4_untuned_fmoe.csv")).unwrap();
+    assert_eq!(read("untuned_fmoe.csv").lines().filter(|&line| aiters.lines().any(|other| other == line)).count(), 12);
+    assert_eq!(fs::read_dir(work.path()).unwrap().count(), 1);
+
+    run(shapes(shared, "models/Kimi-K2.5 --tp 8 --all-layers -o").arg(work.path())).exits(0);
+    let linear = read("bf16_untuned_gemm.csv");
+    assert!(linear.contains("\n64,2112,7168,False,") && linear.contains("\n1,384,7168,") && !linear.contains("\n128,"));
+    assert!(read("bf16_untuned_batched_gemm.csv").starts_with("B,M,N,K\n8,1,512,128\n"));
+}
+
+#[shared_test]
 fn every_published_config_is_read_with_no_warning(shared: &Path) {
     let entries = ["models", "configs"].into_iter().flat_map(|folder| fs::read_dir(shared.join(folder)).unwrap());
     let models: Vec<_> = entries.map(|entry| entry.unwrap().path()).filter(|path| path.is_dir()).collect();
@@ -115,8 +134,11 @@ fn the_files_beside_a_config_give_its_formats() {
 fn the_last_line_gives_the_share_of_the_bytes() {
     let work = tempdir().unwrap();
     fs::write(work.path().join("config.json"), CONFIG).unwrap();
-    for (arguments, share) in [(".", "0.0%"), (". --weights fp8", "99.4%")] {
-        let printed = run(&mut shapes(work.path(), arguments)).exits(0).stdout;
+    // Attention has 196,608 weights, two experts as many, and the router 1,024.
+    for (arguments, tokens, share) in
+        [(".", "0", "0.0%"), (".", "", "50.1%"), (". --weights fp8", "0", "99.4%"), (". --weights bf16", "8", "100.0%")]
+    {
+        let printed = run(shapes(work.path(), arguments).env("TILEHONE_BF16_TOKENS", tokens)).exits(0).stdout;
         assert!(printed.ends_with(&format!("\ntilehone runs {share} of the weight bytes that one token reads\n")));
     }
 }

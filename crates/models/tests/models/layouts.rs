@@ -75,12 +75,59 @@ fn a_layer_runs_only_where_the_engines_plug_in_takes_it() {
     let runs = |config: &Value, deployment, name| {
         layer(&layers(config, deployment).unwrap(), name).runs_as().map(|_| ()).map_err(String::from)
     };
-    assert!(runs(&dense(), tp(1), "attn.o_proj").unwrap_err().contains("stored in 16 bits"));
+    assert_eq!(runs(&dense(), tp(1), "attn.o_proj"), Ok(()));
+    assert_eq!(
+        runs(&dense(), Deployment { half_tokens: 0, ..tp(1) }, "attn.o_proj").unwrap_err(),
+        "TILEHONE_BF16_TOKENS is 0"
+    );
     assert_eq!(runs(&dense(), on(Engine::Transformers, 1), "attn.o_proj"), Ok(()));
     assert_eq!(runs(&latent(), tp(2), "attn.o_proj"), Ok(()));
     assert!(runs(&latent(), tp(4), "attn.o_proj").unwrap_err().contains("K to be a multiple of 128"));
     assert_eq!(runs(&latent(), tp(1), "experts"), Ok(()));
-    assert!(runs(&latent(), on(Engine::Sglang, 1), "experts").unwrap_err().contains("no plug-in for SGLang"));
+    assert_eq!(runs(&latent(), on(Engine::Sglang, 1), "experts"), Ok(()));
+    assert!(runs(&latent(), on(Engine::Atom, 1), "experts").unwrap_err().contains("no plug-in for ATOM"));
+
+    let unquantized = quantized(latent(), Value::Null);
+    assert!(runs(&unquantized, tp(1), "experts").unwrap_err().contains("TILEHONE_BF16_EXPERTS=1"));
+    assert_eq!(runs(&unquantized, Deployment { half_experts: true, ..tp(1) }, "experts"), Ok(()));
+}
+
+#[test]
+fn int4_experts_are_taken_unless_their_groups_are_reordered_or_too_short() {
+    let compressed = |weights: Value, activations: Value| {
+        let weights = with(json!({"type": "int", "num_bits": 4, "group_size": 32}), weights);
+        json!({"quant_method": "compressed-tensors",
+               "config_groups": {"all": {"weights": weights, "input_activations": activations}}})
+    };
+    for (settings, refusal) in [
+        (compressed(json!({"actorder": "weight"}), Value::Null), ""),
+        (compressed(json!({"actorder": "group"}), Value::Null), "actorder reorders"),
+        (compressed(json!({"group_size": 16}), Value::Null), "stored in INT4"),
+        (compressed(json!({}), json!({"num_bits": 8})), "with 16-bit activations"),
+        (json!({"quant_method": "awq", "group_size": 64}), ""),
+        (json!({"quant_method": "gptq", "desc_act": false}), ""),
+        (json!({"quant_method": "gptq", "desc_act": true}), "desc_act reorders"),
+        (json!({"quant_method": "gptq", "desc_act": true, "group_size": -1}), ""),
+        (json!({"quant_method": "gptq", "bits": 8}), "stored in INT8"),
+    ] {
+        let model = layers(&quantized(latent(), settings.clone()), tp(1)).unwrap();
+        match layer(&model, "experts").runs_as() {
+            Ok(problem) => {
+                assert_eq!((problem.options().as_str(), refusal), ("w=int4 a=bf16 silu bf16", ""), "{settings}")
+            }
+            Err(reason) => assert!(!refusal.is_empty() && reason.contains(refusal), "{settings}: {reason}"),
+        }
+        assert!(layer(&model, "attn.o_proj").runs_as().is_err());
+    }
+}
+
+#[test]
+fn servers_decode_latent_attention_with_two_16_bit_batches() {
+    let model = layers(&latent(), tp(2)).unwrap();
+    let runs_as = |name| (layer(&model, name).runs_as().unwrap().to_string(), layer(&model, name).most_tokens);
+    assert_eq!(runs_as("attn.W_UK"), ("M=1 N=256 K=64 w=bf16 B=8".into(), Some(64)));
+    assert_eq!(runs_as("attn.W_UV"), ("M=1 N=48 K=256 w=bf16 B=8".into(), Some(64)));
+    assert_eq!(runs_as("attn.kv_b_proj"), ("M=1 N=896 K=256".into(), None));
 }
 
 #[test]
@@ -90,7 +137,8 @@ fn the_share_counts_the_bytes_that_one_token_reads() {
     let config = quantized(with(dense(), sizes), blocks);
     let ours = 1024.0 * (1280.0 + 1024.0 + 2.0 * 3.0 * 3072.0) * (1.0 + 4.0 / 16384.0);
     let router_and_head = 2.0 * 1024.0 * (8.0 + 4096.0);
-    let share = layers(&config, tp(1)).unwrap().share_of_bytes();
+    let share_of = |config, half_tokens| layers(config, Deployment { half_tokens, ..tp(1) }).unwrap().share_of_bytes();
+    let (share, dense) = (share_of(&config, 0), dense());
     assert!((share - ours / (ours + router_and_head)).abs() < 1e-12, "{share}");
-    assert_eq!(layers(&dense(), tp(1)).unwrap().share_of_bytes(), 0.0);
+    assert_eq!([share_of(&config, 64), share_of(&dense, 0)], [1.0, 0.0]);
 }

@@ -1,6 +1,9 @@
 use std::fs;
 
-use tilehone_core::{Args, GemmProblem, Place, Stream, WeightFormat, WeightLayout};
+use tilehone_core::{
+    Activation, ActivationFormat, Args, Dtype, ExpertLayout, GemmProblem, MoeProblem, MoeSpec, Place, Stream,
+    WeightFormat, WeightLayout,
+};
 
 use super::*;
 use crate::backends::open_backend;
@@ -24,7 +27,14 @@ impl Plan for Idle {
 
 /// A call at M=64 that any kernel suits and plans.
 fn call() -> Call<'static> {
-    Call { problem: gemm(64), is_optional: false, slow_path: None, suits: &|_| true, plan: &|_| Ok(Box::new(Idle)) }
+    Call {
+        problem: gemm(64),
+        is_optional: false,
+        local_tokens: None,
+        slow_path: None,
+        suits: &|_| true,
+        plan: &|_| Ok(Box::new(Idle)),
+    }
 }
 
 /// The CPU, with three of its kernels, best first.
@@ -43,11 +53,15 @@ impl Bench {
 
     /// Rows at M=64, each a kernel and a tag.
     fn settings(&self, rows: &[(&str, &str)]) -> Settings {
+        self.settings_at(&Vec::from_iter(rows.iter().map(|&(name, tag)| (64, name, tag))))
+    }
+
+    fn settings_at(&self, rows: &[(usize, &str, &str)]) -> Settings {
         let Target { gfx, cu_num } = &self.backend.info().target;
         let mut text = String::from("gfx,cu_num,M,N,K,libtype,kernelId,splitK,us,kernelName,tflops,bw,errRatio,_tag\n");
-        for (name, tag) in rows {
+        for (m, name, tag) in rows {
             let libtype = name.split('_').next().unwrap();
-            text += &format!("{gfx},{cu_num},64,384,640,{libtype},0,0,9.0,{name},1,1,0.0,{tag}\n");
+            text += &format!("{gfx},{cu_num},{m},384,640,{libtype},0,0,9.0,{name},1,1,0.0,{tag}\n");
         }
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("a8w8_blockscale_tuned_gemm.csv"), text).unwrap();
@@ -156,6 +170,58 @@ fn a_call_whose_row_is_optional_is_no_miss() {
 }
 
 #[test]
+fn a_rank_s_share_of_the_experts_gives_its_local_tokens() {
+    let local = |token, filter| {
+        let problem = MoeProblem {
+            token,
+            model_dim: 7168,
+            inter_dim: 2048,
+            expert: 48,
+            topk: 8,
+            activation: Activation::Silu,
+            dtype: Dtype::Bf16,
+            activations: ActivationFormat::Fp8,
+            weights: WeightFormat::Fp8,
+            doweight_stage1: false,
+        };
+        let layout =
+            ExpertLayout { shape: problem.expert_shape(), bias1: false, bias2: false, folded: false, bytes: 0 };
+        local_tokens(&Spec::Moe(MoeSpec { filter, ..MoeSpec::timed(problem, layout) }))
+    };
+    assert_eq!(
+        [1024, 9, 2, 1, 0].map(|token| local(token, ExpertFilter::Map(384))),
+        [Some(128), Some(2), Some(1), None, None]
+    );
+    assert_eq!(local(1024, ExpertFilter::Mask(385)), Some(128));
+    assert_eq!(
+        [ExpertFilter::None, ExpertFilter::Map(48), ExpertFilter::Map(8)].map(|filter| local(64, filter)),
+        [None; 3]
+    );
+}
+
+#[test]
+fn local_tokens_choose_the_kernel_and_the_call_s_own_key_says_whether_it_is_a_hit() {
+    let bench = Bench::new();
+    let [small, large] = [1, 2].map(|i| bench.kernels[i].name.as_str());
+    let parallel = Call { problem: gemm(512), local_tokens: Some(64), ..call() };
+    let chosen = |rows: &[(usize, &str, &str)], strict| {
+        let choice = bench.dispatch(&Settings { strict, ..bench.settings_at(rows) }, &parallel);
+        choice.map(|choice| (choice.step, choice.kernel.name))
+    };
+    assert_eq!(chosen(&[(64, small, ""), (512, large, "")], true), Ok((Step::Exact, small.into())));
+    assert_eq!(chosen(&[(1, small, ""), (512, large, "")], true), Ok((Step::Exact, large.into())));
+    assert_eq!(chosen(&[(64, small, "")], false), Ok((Step::Nearest, small.into())));
+    assert!(matches!(chosen(&[(64, small, "")], true), Err(Error::Untuned(text)) if text.contains("M=512")));
+    assert_eq!(chosen(&[(32, small, ""), (400, large, "")], false), Ok((Step::Nearest, small.into())));
+
+    let default = |m, local_tokens| {
+        bench.dispatch(&Settings::default(), &Call { problem: gemm(m), local_tokens, ..call() }).unwrap().kernel
+    };
+    assert_eq!(default(4096, Some(1)), default(1, None));
+    assert_ne!(default(4096, Some(1)), default(4096, None));
+}
+
+#[test]
 fn an_empty_batch_needs_no_row() {
     assert!(Bench::new().choose(&Settings { strict: true, ..Settings::default() }, 0, &[]).is_ok());
 }
@@ -186,4 +252,19 @@ fn a_slow_path_is_said_once_and_never_counted_as_its_row() {
     assert_eq!(steps, [Step::Nearest; 3]);
     assert!(matches!(&lines.lock().unwrap()[..], [line] if line.ends_with("counts as untuned: its scales are odd")));
     assert_eq!(step(64, None), Step::Exact);
+}
+
+#[test]
+fn a_logged_miss_reads_back_as_the_key_to_tune() {
+    let lines = Arc::new(Mutex::new(Vec::new()));
+    let sink = Arc::clone(&lines);
+    let log =
+        crate::log::subscriber(tracing::Level::WARN.into(), move |_, line| sink.lock().unwrap().push(line.to_owned()));
+    let weights = WeightFormat::Fp8Channel;
+    let problem = Problem::Gemm(GemmProblem { weights, ..GemmProblem::fp8(37, 384, 640, WeightLayout::Plain) });
+    let plan = || Bench::new().dispatch(&Settings::default(), &Call { problem, ..call() }).unwrap();
+    tracing::subscriber::with_default(log, plan);
+    let seen = tilehone_models::parse_log_line(&lines.lock().unwrap()[0]).remove(0).unwrap();
+    let key = Key::new(seen.family.parse().unwrap(), seen.key.iter().map(|(_, cell)| cell));
+    assert_eq!(key, Ok(Key::from(&problem.with_tokens(64))));
 }

@@ -6,6 +6,7 @@ mod choosing;
 mod commands;
 mod devices;
 mod flags;
+mod formats;
 mod libraries;
 mod survival;
 
