@@ -5,33 +5,43 @@ use tilehone_core::*;
 
 use crate::support::memory::Guarded;
 use crate::support::report::{Expected, Limit, Report};
-use crate::support::{Rng, device};
+use crate::support::{Rng, device, for_each_format};
 
-#[test]
-fn the_devices_product_is_the_hosts() {
+for_each_format! {
+    [fp8: Fp8, mxfp4: Mxfp4, mxfp8: Mxfp8, int4: Int4, nvfp4: Nvfp4, fp8_channel: Fp8Channel, fp8_32x32: Fp8Tiles, bf16: Unquantized]
+    [the_devices_product_is_the_hosts]
+}
+
+fn the_devices_product_is_the_hosts(format: WeightFormat) {
     let report = Report::default();
-    let formats = WeightFormat::ALL;
-    let plain = formats
-        .into_iter()
-        .flat_map(|format| [(300, 577, 11), (17, 72, 1)].map(|sizes| (format, WeightLayout::Plain, sizes)));
-    for (format, layout, (rows, columns, count)) in
-        plain.chain([(WeightFormat::Fp8, WeightLayout::Preshuffled, (272, 384, 9))])
-    {
-        let mut rng = Rng(rows as u64);
+    let plain = Variant::all(format)
+        .flat_map(|variant| [(300, 577, 11), (17, 72, 1)].map(|sizes| (variant, WeightLayout::Plain, sizes)));
+    let shuffled = (format == WeightFormat::Fp8).then_some((Variant::USUAL, WeightLayout::Preshuffled, (272, 384, 9)));
+    for (variant, layout, (rows, columns, count)) in plain.chain(shuffled) {
+        let (scheme, mut rng) = (format.scheme_of(variant), Rng(rows as u64));
         let values: Vec<_> =
             (0..rows * columns).map(|index| rng.uniform(-1.0, 1.0) * (1 + index / 50 % 7) as f32).collect();
-        let (w, vectors) = (reference::quantize(format.scheme(), &values, columns), rng.signed(1.0, count * columns));
+        let (w, vectors) = (reference::quantize(scheme, &values, columns), rng.signed(1.0, count * columns));
+        let zeros = variant.zero_points.then(|| Vec::from_iter((0..w.scales.len() / 2).map(|_| rng.below(16) as u8)));
+        let global_scale = format.has_global_scale().then(|| Dtype::F32.encode(&[-0.3]));
+        let host = Matrix {
+            zeros: zeros.as_deref().map(Mem::Host),
+            global_scale: global_scale.as_deref().map(Mem::Host),
+            ..w.matrix()
+        };
+        let values = reference::product(&host, &vectors).unwrap();
+
         let codes = match layout {
             WeightLayout::Plain => Guarded::of(&w.codes),
             WeightLayout::Preshuffled => Guarded::of(&Shuffle::weights(16, columns).apply(&w.codes)),
         };
-        let (scales, subject) = (Guarded::of(&w.scales), format!("{rows} x {columns} {format:?} {layout:?}"));
-        let matrix = Matrix { codes: codes.mem(), scales: scales.mem(), layout, ..w.matrix(format) };
+        let (scales, extras) =
+            (Guarded::of(&w.scales), [&zeros, &global_scale].map(|bytes| bytes.as_deref().map(Guarded::of)));
+        let [zeros, global_scale] = extras.each_ref().map(|bytes| bytes.as_ref().map(Guarded::mem));
+        let matrix = Matrix { codes: codes.mem(), scales: scales.mem(), zeros, global_scale, layout, ..host };
+        let subject = format!("{rows} x {columns} {format:?} {variant:?} {layout:?}");
         let Some(got) = report.ok(&subject, device().harness().product(&matrix, &vectors)) else { continue };
-        let (values, limit) = (
-            reference::product(&w.matrix(format), &vectors).unwrap(),
-            Limit::Within(Tolerance { row: 2e-6, cosine: None }),
-        );
+        let limit = Limit::Within(Tolerance { row: 2e-6, cosine: None });
         report.check(subject, Expected { rows: (0..count).collect(), columns: rows, values, limit }.miss(&got));
     }
 }
@@ -39,8 +49,7 @@ fn the_devices_product_is_the_hosts() {
 #[test]
 fn a_product_refuses_a_matrix_that_is_smaller_than_its_sizes_say() {
     let (codes, scales) = (Guarded::new(128), Guarded::new(4));
-    let (format, layout) = (WeightFormat::Fp8, WeightLayout::Plain);
-    let matrix = Matrix { codes: codes.mem(), scales: scales.mem(), format, layout, rows: 128, columns: 128 };
+    let matrix = Matrix::plain(WeightFormat::Fp8.scheme(), codes.mem(), scales.mem(), 128, 128);
     assert!(matches!(device().harness().product(&matrix, &[0.0; 128]), Err(Error::Operand { name: "codes", .. })));
 }
 

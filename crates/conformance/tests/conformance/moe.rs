@@ -1,54 +1,13 @@
-//! The fused MoE on random data, within the limits of its scheme.
+//! The fused MoE's routing and sizes, on random data and within the limits of its scheme.
 
 use tilehone_core::*;
 
+use crate::support::experts::Checkpoint;
 use crate::support::kernels::spread;
 use crate::support::moe::*;
 use crate::support::report::{Expected, Limit, Report};
 use crate::support::run::{Case, check_all, check_chosen, plan};
-use crate::support::{Rng, device, on_cpu};
-
-/// Sizes that most tests share, so that they also share kernels.
-const SMALL: [usize; 4] = [256, 128, 4, 2];
-
-#[test]
-fn every_scheme_is_right_in_bf16() {
-    check_all(
-        SCHEMES
-            .into_iter()
-            .flat_map(|scheme| [3, 200].map(|token| Moe::random(problem(scheme, token, [512, 256, 6, 3])))),
-        2,
-    );
-}
-
-#[test]
-fn every_scheme_is_right_in_f16() {
-    check_all(SCHEMES.map(|scheme| Moe::random(MoeProblem { dtype: Dtype::F16, ..problem(scheme, 33, SMALL) })), 2);
-}
-
-#[test]
-fn a_wide_sweep_of_kernels_is_right() {
-    check_all([FP8, A8W4, A16W4, A16W8].map(|scheme| Moe::random(problem(scheme, 290, [640, 384, 5, 3]))), 8);
-}
-
-#[test]
-fn options_work_with_every_scheme() {
-    let options = [
-        (Activation::Gelu, None, true, [true, false]),
-        (Activation::Swiglu, None, false, [true, true]),
-        (Activation::Swiglu, Some(2.5), true, [false, true]),
-        (Activation::Silu, Some(1.5), true, [true, true]),
-        (Activation::Gelu, Some(2.0), false, [false, false]),
-    ];
-    let cases = SCHEMES.into_iter().flat_map(|scheme| {
-        options.map(|(activation, limit, doweight_stage1, biases)| {
-            let problem = MoeProblem { activation, doweight_stage1, ..problem(scheme, 33, SMALL) };
-            let gain = if activation == Activation::Swiglu { 5.0 } else { 2.0 };
-            Moe::on(&Checkpoint::random(problem.expert_shape(), gain).biased(biases).pack(), problem).capped(limit)
-        })
-    });
-    check_all(cases, 1);
-}
+use crate::support::{device, on_cpu};
 
 #[test]
 fn large_pre_activations_are_capped() {
@@ -60,17 +19,13 @@ fn large_pre_activations_are_capped() {
 }
 
 #[test]
-fn widths_need_not_be_whole_blocks() {
-    let ragged = SCHEMES.map(|scheme| problem(scheme, 33, [328, 200, 4, 2]));
-    let others = [
+fn models_widths_need_not_be_whole_blocks() {
+    let problems = [
         problem(FP8, 5, [3072, 192, 256, 8]),
         problem(A8W4, 5, [2880, 2880, 3, 2]),
         problem(A16W4, 70, [2880, 360, 3, 2]),
     ];
-    let biased = |problem: MoeProblem| {
-        Moe::on(&Checkpoint::random(problem.expert_shape(), 1.0).biased([true; 2]).pack(), problem)
-    };
-    check_all(ragged.map(biased).into_iter().chain(others.map(Moe::random)), 1);
+    check_all(problems.map(Moe::random), 1);
 }
 
 #[test]
@@ -80,27 +35,10 @@ fn one_kernel_serves_every_token_count() {
 }
 
 #[test]
-fn an_empty_batch_gives_an_empty_result() {
-    check_all([FP8, A8W4].map(|scheme| Moe::random(problem(scheme, 0, SMALL))), 1);
-}
-
-#[test]
 fn a_thousand_experts_and_top_16_are_routed() {
     let problems = [(1, 16), (300, 16), (7, 32)].map(|(token, topk)| problem(A8W4, token, [128, 64, 1024, topk]));
     let layer = Checkpoint::random(problems[0].expert_shape(), 1.0).pack();
     check_all(problems.map(|problem| Moe::on(&layer, problem)), 1);
-}
-
-#[test]
-fn experts_take_from_one_row_to_three_hundred() {
-    let rows = [1, 0, 2, 7, 8, 9, 15, 16, 17, 31, 33, 48, 63, 64, 65, 96, 127, 128, 129, 257, 300, 3];
-    let mut ids: Vec<i32> = (0..).zip(rows).flat_map(|(expert, rows)| std::iter::repeat_n(expert, rows)).collect();
-    let mut rng = Rng(1);
-    (1..ids.len()).for_each(|index| ids.swap(index, rng.below(index + 1)));
-    let case = |scheme| {
-        Moe::random(problem(scheme, ids.len(), [256, 128, rows.len(), 1])).routed("uneven", |token, _| ids[token])
-    };
-    check_all([FP8, A8W4, A16W8].map(case), 3);
 }
 
 #[test]
@@ -141,19 +79,6 @@ fn the_weight_of_a_stray_slot_is_ignored() {
         case
     });
     check_all(cases, 1);
-}
-
-#[test]
-fn a_bad_token_spoils_its_own_row_alone() {
-    let cases = SCHEMES.map(|scheme| {
-        let idle = |token: usize, column: usize| [0, 1, 3][(token + column) % 3];
-        let mut case = Moe::random(problem(scheme, 33, SMALL)).routed("zero, NaN and infinite tokens", idle);
-        case.x.write(4 * 512, &[0u16; 256]);
-        case.x.write(9 * 512 + 2, &Dtype::Bf16.encode(&[f32::NAN]));
-        case.x.write(32 * 512 + 510, &Dtype::Bf16.encode(&[f32::INFINITY]));
-        case
-    });
-    check_all(cases, 2);
 }
 
 #[test]

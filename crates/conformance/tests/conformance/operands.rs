@@ -3,13 +3,14 @@
 use tilehone_core::*;
 
 use crate::support::device;
+use crate::support::experts::Checkpoint;
 use crate::support::gemm::{Gemm, linear, plain};
 use crate::support::memory::Guarded;
-use crate::support::moe::{A8W4, A8W8, Checkpoint, FP8, Moe, problem};
+use crate::support::moe::{A8W4, A8W8, FP8, Moe, problem};
 use crate::support::report::Report;
 use crate::support::run::{Case, check_all, plan};
 
-fn misnamed<T>(result: &Result<T>, operand: &str) -> Option<String> {
+pub fn misnamed<T>(result: &Result<T>, operand: &str) -> Option<String> {
     match result {
         Err(Error::Operand { name, .. }) if *name == operand => None,
         Err(error) => Some(format!("the error does not name `{operand}`: {error}")),
@@ -30,14 +31,17 @@ fn misplace(operand: &mut Mem<'_>) {
 
 #[test]
 fn a_gemm_names_the_operand_of_the_wrong_size_or_place() {
-    let (report, cases) =
-        (Report::default(), [Gemm::random(GemmSpec { bias: Some(Dtype::F32), ..plain(4, 256, 256) })]);
+    wrong_gemm_operands_are_named(Gemm::random(GemmSpec { bias: Some(Dtype::F32), ..plain(4, 256, 256) }));
+}
+
+/// Shortens and misplaces each operand that the case has.
+pub fn wrong_gemm_operands_are_named(case: Gemm) {
+    let (report, cases) = (Report::default(), [case]);
+    let given = cases[0].operands().into_iter().filter(|(_, operand)| !operand.mem().is_empty());
+    let names: Vec<_> = given.map(|(name, _)| name).collect();
     for kernel in plan(&report, &cases, 1).remove(0) {
         let mut outputs = kernel.outputs(&cases[0]);
-        for (name, spoil) in ["x", "x_scale", "w", "w_scale", "bias"]
-            .into_iter()
-            .flat_map(|name| [shorten, misplace].map(|spoil| (name, spoil)))
-        {
+        for (name, spoil) in names.iter().flat_map(|&name| [shorten, misplace].map(|spoil| (name, spoil))) {
             let mut args = cases[0].args(outputs.out.mem_mut(), outputs.workspace.mem_mut());
             spoil(match name {
                 "x" => &mut args.x,
@@ -84,10 +88,10 @@ fn a_moe_names_the_operand_of_the_wrong_size_or_place() {
 }
 
 /// Picks an operand of a case, or none for the result.
-type Pick<C> = fn(&mut C) -> Option<&mut Guarded>;
+pub type Pick<C> = fn(&mut C) -> Option<&mut Guarded>;
 
 /// Moves each operand in turn off its alignment by `skew` bytes.
-fn misalign<C: Case>(mut cases: [C; 1], operands: &[(&str, usize, Pick<C>)]) {
+pub fn misalign<C: Case>(mut cases: [C; 1], operands: &[(&str, usize, Pick<C>)]) {
     let report = Report::default();
     let (kernels, [case]) = (plan(&report, &cases, 2).remove(0), &mut cases);
     let expected = case.expected();

@@ -12,13 +12,13 @@ use crate::support::report::{Limit, Report, differing_bytes};
 use crate::support::run::{Case, plan};
 use crate::support::{device, on_cpu};
 
-fn new_stream() -> Stream {
+pub fn new_stream() -> Stream {
     // SAFETY: each test here waits for the stream before it reads or frees what it gave to that stream's work.
     unsafe { device().harness().new_stream() }.unwrap()
 }
 
 /// Replays a call with new inputs each turn, and makes an eager call on the same workspace in between.
-fn replay<C: Case>(mut cases: Vec<C>, most: usize) {
+pub fn replay<C: Case>(mut cases: Vec<C>, most: usize) {
     let report = Report::default();
     let plans = plan(&report, &cases, most);
     for (case, kernel) in
@@ -32,6 +32,7 @@ fn replay<C: Case>(mut cases: Vec<C>, most: usize) {
                 Replay::Enqueue(stream) => kernel.enqueue(case, stream, &mut outputs)?,
                 Replay::Before(turn) => {
                     case.redraw(turn as u64 + 1);
+                    outputs.out.poison();
                     kernel.enqueue(case, Stream::DEFAULT, &mut outputs)?;
                     device().synchronize(Stream::DEFAULT)?;
                     eager = outputs.out.bytes();
@@ -56,13 +57,8 @@ fn a_split_k_gemm_survives_graph_replay() {
     replay(vec![Gemm::random(plain(4, 384, 7168)), Gemm::random(linear(4, 384, 1024, Dtype::Bf16))], 3);
 }
 
-#[test]
-fn a_moe_graph_serves_any_routing() {
-    replay(vec![Moe::random(problem(FP8, 3, [1024, 128, 8, 2]))], 2);
-}
-
 /// Calls each kernel 20 times, back to back, from each of two threads with a stream each. All give the same bits.
-fn repeat_on_two_streams<C: Case>(cases: Vec<C>, most: usize) {
+pub fn repeat_on_two_streams<C: Case>(cases: Vec<C>, most: usize) {
     let report = Report::default();
     for (case, kernels) in cases.iter().zip(plan(&report, &cases, most)) {
         let expected = case.expected();
@@ -110,7 +106,7 @@ fn a_moe_repeats_its_bits_from_two_threads() {
 }
 
 /// Feeds each call's result to the next with no wait, all on one workspace, and judges each by the input that it had.
-fn chain<C: Case>(mut cases: Vec<C>, most: usize) {
+pub fn chain<C: Case>(mut cases: Vec<C>, most: usize) {
     let (report, stream) = (Report::default(), new_stream());
     let plans = plan(&report, &cases, most);
     for (case, kernels) in cases.iter_mut().zip(plans) {

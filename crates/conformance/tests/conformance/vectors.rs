@@ -8,9 +8,10 @@ use tilehone_core::*;
 use tilehone_testing::shared_test;
 
 use crate::quantize::quantize;
+use crate::support::experts::Checkpoint;
 use crate::support::gemm::{Gemm, plain, preshuffled, row_major};
 use crate::support::memory::Guarded;
-use crate::support::moe::{A4W4, A8W4, A8W8, A16W4, A16W8, Checkpoint, FP8, Moe, integers, problem};
+use crate::support::moe::{A4W4, A8W4, A8W8, A16W4, A16W8, FP8, Moe, integers, problem};
 use crate::support::product;
 use crate::support::report::{Report, differing_bytes};
 use crate::support::run::{Case, check_all};
@@ -63,7 +64,7 @@ fn files(shared: &Path, prefix: &str) -> Vec<File> {
     let folder = shared.join("aiter/vectors");
     let entries = std::fs::read_dir(&folder).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    names.retain(|name| name.starts_with(prefix) && !name.contains("fnuz") && !name.contains("situv2"));
+    names.retain(|name| name.starts_with(prefix) && !name.contains("fnuz"));
     names.sort();
     let read = |name: String| {
         let bytes = std::fs::read(folder.join(&name)).unwrap();
@@ -136,7 +137,7 @@ fn gemms(file: &File) -> Vec<Gemm> {
     ];
     let case = |(spec, w, x_scale)| {
         let (x, w, w_scale) = (file.upload("XQ")?, file.upload(w)?, file.upload("w_scale")?);
-        Some(Gemm { spec, x, x_scale: file.upload(x_scale), w, w_scale, bias: None, exact: false, answer: None })
+        Some(Gemm { x, x_scale: file.upload(x_scale), ..Gemm::on(spec, w, w_scale, None) })
     };
     calls.into_iter().filter_map(case).collect()
 }
@@ -164,9 +165,8 @@ fn gemm_kernels_are_within_the_limit(shared: &Path) {
 fn moe(file: &File) -> Moe {
     let schemes = [("fp8", FP8), ("a4w4", A4W4), ("a8w4", A8W4), ("a16w4", A16W4), ("mxfp8", A8W8)];
     let scheme = schemes.into_iter().find(|(name, _)| *name == file.metadata["scheme"]).unwrap().1;
-    let activations = [Activation::Silu, Activation::Gelu, Activation::Swiglu];
     let problem = MoeProblem {
-        activation: activations
+        activation: Activation::ALL
             .into_iter()
             .find(|name| file.metadata["act_type"].ends_with(&format!(".{name:?}")))
             .unwrap(),
@@ -179,10 +179,8 @@ fn moe(file: &File) -> Moe {
     };
     let upload = |tensor| file.upload(tensor).unwrap();
     let checkpoint = Checkpoint {
-        shape: problem.expert_shape(),
-        codes: ["w1", "w2"].map(upload),
-        scales: ["w1_scale", "w2_scale"].map(upload),
         biases: ["bias1", "bias2"].map(|tensor| file.upload(tensor)),
+        ..Checkpoint::plain(problem.expert_shape(), ["w1", "w2"].map(upload), ["w1_scale", "w2_scale"].map(upload))
     };
     let [x, topk_weight, topk_ids] = ["hidden_states", "topk_weight", "topk_ids"].map(upload);
     let limit = file.metadata.get("swiglu_limit").map(|limit| limit.parse().unwrap());

@@ -44,48 +44,72 @@ pub struct Gemm {
     pub exact: bool,
     /// A stored answer, which takes the reference's place.
     pub answer: Option<Vec<f32>>,
+    /// What sets the case apart, where its spec does not say.
+    pub note: &'static str,
 }
 
 impl Gemm {
+    /// A case with these codes, scales and bias, whose tokens hold NaN.
+    pub fn on(spec: GemmSpec, w: Guarded, w_scale: Guarded, bias: Option<Guarded>) -> Self {
+        let (GemmProblem { m, k, batch, .. }, [token_stride, matrix_stride]) = (spec.problem, spec.strides());
+        let len = m.checked_sub(1).map_or(0, |last| last * token_stride + (batch - 1) * matrix_stride + k);
+        let (x, x_scale) = match spec.input {
+            GemmInput::Values(dtype) => (Guarded::new(len * dtype.bytes()), None),
+            GemmInput::Quantized { .. } => (Guarded::new(len), Some(Guarded::new(spec.x_scale_bytes()))),
+        };
+        Self { spec, x, x_scale, w, w_scale, bias, exact: false, answer: None, note: "" }
+    }
+
     /// Signed data, drawn on the device, with results near unit size.
     pub fn random(spec: GemmSpec) -> Self {
-        let GemmProblem { m, n, k, .. } = spec.problem;
-        let (x_bytes, x_scale) = match spec.input {
-            GemmInput::Values(dtype) => (m * k * dtype.bytes(), None),
-            GemmInput::Quantized { .. } => (m * k, Some(Guarded::new(spec.x_scale_bytes()))),
-        };
-        let scale = 1.0 / (CODE_DEVIATION * (k as f32).sqrt());
-        let w = pack(&spec.problem, Guarded::random(n * k, Random::E4m3(CODE_DEVIATION), 1));
-        let w_scale =
-            Guarded::random(WeightFormat::Fp8.scale_bytes(n, k), Random::Uniform(0.5 * scale, 1.5 * scale), 2);
-        let bias = spec.bias.map(|dtype| Guarded::random(n * dtype.bytes(), Random::Normal(dtype, 1.0), 3));
-        let mut case = Self { spec, x: Guarded::new(x_bytes), x_scale, w, w_scale, bias, exact: false, answer: None };
+        let (GemmProblem { n, k, batch, .. }, scheme) = (spec.problem, weight_scheme(&spec));
+        let [codes, scales] = Random::quantized(scheme, CODE_DEVIATION, 1.0 / (k as f32).sqrt());
+        let w = pack(&spec.problem, Guarded::random(batch * n * scheme.row_bytes(k), codes, 1));
+        let w_scale = Guarded::random(batch * scheme.scale_bytes(n, k), scales, 2);
+        let bias = spec.bias.map(|dtype| Guarded::random(batch * n * dtype.bytes(), Random::Normal(dtype, 1.0), 3));
+        let mut case = Self::on(spec, w, w_scale, bias);
         case.redraw(0);
         case
     }
 
     /// Small integers and scales that are powers of two, so that any order of summation gives the same bits.
-    /// The gaps that strides leave between scales hold NaN.
     pub fn exact(spec: GemmSpec) -> Self {
-        let (GemmProblem { m, n, k, .. }, blocks) = (spec.problem, spec.problem.k_blocks());
+        let (GemmProblem { m, n, k, batch, .. }, scheme) = (spec.problem, weight_scheme(&spec));
         let mut rng = Rng((m * 31 + n * 7 + k) as u64);
-        let values = rng.exact_tokens(m, k, BLOCK, 0.875);
-        let (x, x_scale) = match spec.input {
-            GemmInput::Values(dtype) => (dtype.encode(&values), None),
-            GemmInput::Quantized { scale_strides: [token, block] } => {
-                let x = reference::quantize(QuantScheme::FP8_ROWS, &values, k);
-                let mut strided = vec![POISON; spec.x_scale_bytes()];
-                for (index, scale) in x.scales.chunks(4).enumerate() {
-                    strided[4 * (index / blocks * token + index % blocks * block)..][..4].copy_from_slice(scale);
-                }
-                (x.codes, Some(Guarded::of(&strided)))
+        let values = rng.exact_tokens(m * batch, k, BLOCK, 0.875);
+        let codes = rng.picks(&EXACT_WEIGHTS.map(|weight| scheme.element.encode(weight)), batch * n * k);
+        let codes = codes.iter().flat_map(|code| code.to_le_bytes().into_iter().take(scheme.row_bytes(1)));
+        let w = pack(&spec.problem, Guarded::of(&Vec::from_iter(codes)));
+        let w_scale = Guarded::of(&rng.picks(&[0.25f32, 0.5, 1.0, 2.0], batch * scheme.scale_bytes(n, k) / 4));
+        let biases = rng.picks(&[-9.5, -0.25, 0.0, 3.0, 40.0], batch * n);
+        let mut case = Self::on(spec, w, w_scale, spec.bias.map(|dtype| Guarded::of(&dtype.encode(&biases))));
+        case.set_tokens(&values);
+        Self { exact: true, ..case }
+    }
+
+    pub fn noted(self, note: &'static str) -> Self {
+        Self { note, ..self }
+    }
+
+    /// Gives the tokens these values, `[m][batch][k]`. The gaps that strides leave between rows or scales hold NaN.
+    pub fn set_tokens(&mut self, values: &[f32]) {
+        let (problem @ GemmProblem { m, k, .. }, mut x) = (self.spec.problem, vec![POISON; self.x.mem().len()]);
+        let tokens = Vec::from_iter(0..m);
+        let (stored, bytes) = match self.spec.input {
+            GemmInput::Values(dtype) => (dtype.encode(values), dtype.bytes()),
+            GemmInput::Quantized { scale_strides } => {
+                let quantized = reference::quantize(problem.token_scheme(false).unwrap(), values, k);
+                let mut scales = vec![f32::NAN; self.spec.x_scale_bytes() / 4];
+                let places = places(&tokens, problem.token_scales(), scale_strides);
+                places.zip(Dtype::F32.decode(&quantized.scales)).for_each(|(place, scale)| scales[place] = scale);
+                self.x_scale.as_mut().unwrap().write(0, &scales);
+                (quantized.codes, 1)
             }
         };
-        let codes = EXACT_WEIGHTS.map(|weight| E4m3::from_f32(weight).0);
-        let w = pack(&spec.problem, Guarded::of(&rng.picks(&codes, n * k)));
-        let w_scale = Guarded::of(&rng.picks(&[0.25f32, 0.5, 1.0, 2.0], n.div_ceil(BLOCK) * blocks));
-        let bias = spec.bias.map(|dtype| Guarded::of(&dtype.encode(&rng.picks(&[-9.5, -0.25, 0.0, 3.0, 40.0], n))));
-        Self { spec, x: Guarded::of(&x), x_scale, w, w_scale, bias, exact: true, answer: None }
+        for (start, row) in places(&tokens, problem.batch, self.spec.strides()).zip(stored.chunks(k * bytes)) {
+            x[start * bytes..][..row.len()].copy_from_slice(row);
+        }
+        self.x.write(0, &x);
     }
 
     pub fn args<'a>(&'a self, out: MemMut<'a>, workspace: MemMut<'a>) -> GemmArgs<'a> {
@@ -93,42 +117,66 @@ impl Gemm {
         GemmArgs { x: self.x.mem(), x_scale, w: self.w.mem(), w_scale: self.w_scale.mem(), bias, out, workspace }
     }
 
+    /// `[row][batch][k]`.
     fn dequantized_tokens(&self, rows: &[usize]) -> Vec<f32> {
-        let (k, blocks, scheme) =
-            (self.spec.problem.k, self.spec.problem.k_blocks(), QuantScheme::fp8_rows(self.spec.ue8m0));
+        let problem @ GemmProblem { k, batch, .. } = self.spec.problem;
+        let scheme = problem.token_scheme(self.spec.ue8m0);
         match self.spec.input {
-            GemmInput::Values(dtype) => {
-                reference::round_trip(scheme, &dtype.decode(&self.x.rows(rows, k * dtype.bytes())), k)
+            GemmInput::Values(dtype) if self.spec.x_strides.is_some() => {
+                let all = self.x.values(dtype);
+                places(rows, batch, self.spec.strides()).flat_map(|start| &all[start..][..k]).copied().collect()
             }
-            GemmInput::Quantized { scale_strides: [token, block] } => {
-                let all = self.x_scale.as_ref().unwrap().bytes();
-                let places = rows.iter().flat_map(|row| (0..blocks).map(move |index| row * token + index * block));
+            GemmInput::Values(dtype) => {
+                let values = dtype.decode(&self.x.rows(rows, batch * k * dtype.bytes()));
+                scheme.map(|scheme| reference::round_trip(scheme, &values, k)).unwrap_or(values)
+            }
+            GemmInput::Quantized { scale_strides } => {
+                let (all, codes) = (self.x_scale.as_ref().unwrap().bytes(), self.x.rows(rows, batch * k));
+                let places = places(rows, problem.token_scales(), scale_strides);
                 let scales = places.flat_map(|place| &all[4 * place..][..4]).copied().collect();
-                Quantized { scheme, rows: rows.len(), columns: k, codes: self.x.rows(rows, k), scales }.dequantize()
+                Quantized { scheme: scheme.unwrap(), rows: rows.len() * batch, columns: k, codes, scales }.dequantize()
             }
         }
     }
 }
 
+/// The offsets of the `count` items of each of these rows.
+fn places(rows: &[usize], count: usize, [down, along]: [usize; 2]) -> impl Iterator<Item = usize> {
+    rows.iter().flat_map(move |row| (0..count).map(move |index| row * down + index * along))
+}
+
+fn weight_scheme(spec: &GemmSpec) -> QuantScheme {
+    let dtype = if let GemmInput::Values(dtype) = spec.input { dtype } else { Dtype::Bf16 };
+    spec.problem.weights.scheme_of(Variant::for_tokens(spec.problem.weights, dtype))
+}
+
 fn pack(problem: &GemmProblem, w: Guarded) -> Guarded {
-    if problem.layout == WeightLayout::Preshuffled {
+    if problem.layout == WeightLayout::Preshuffled || problem.weights == WeightFormat::Unquantized {
         return w;
     }
-    let mut packed = Guarded::new(problem.n * problem.padded_k());
-    device().pack_linear(Stream::DEFAULT, problem.n, problem.k, w.mem(), packed.mem_mut()).unwrap();
+    let rows = problem.batch * problem.n;
+    let mut packed = Guarded::new(rows * problem.padded_k());
+    device().pack_linear(Stream::DEFAULT, rows, problem.k, w.mem(), packed.mem_mut()).unwrap();
     packed
 }
 
 impl fmt::Display for Gemm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let GemmSpec { problem, input, out, bias, constant_weights, .. } = self.spec;
+        let GemmSpec { problem, input, out, bias, constant_weights, ue8m0, x_strides } = self.spec;
         write!(f, "{} ", Problem::Gemm(problem))?;
         match input {
             GemmInput::Values(dtype) => write!(f, "x={dtype:?} out={out:?}")?,
             GemmInput::Quantized { scale_strides } => write!(f, "strides={scale_strides:?} out={out:?}")?,
         }
         bias.map_or(Ok(()), |bias| write!(f, " bias={bias:?}"))?;
-        write!(f, "{}{}", if constant_weights { "" } else { " unpacked" }, if self.exact { " exact" } else { "" })
+        x_strides.map_or(Ok(()), |strides| write!(f, " x_strides={strides:?}"))?;
+        let flags = [
+            (!constant_weights, "unpacked"),
+            (ue8m0, "ue8m0"),
+            (self.exact, "exact"),
+            (!self.note.is_empty(), self.note),
+        ];
+        flags.into_iter().filter(|flag| flag.0).try_for_each(|(_, flag)| write!(f, " {flag}"))
     }
 }
 
@@ -138,11 +186,23 @@ impl Case for Gemm {
     }
 
     fn output(&self) -> (Dtype, usize) {
-        (self.spec.out, self.spec.problem.n)
+        (self.spec.out, self.spec.problem.batch * self.spec.problem.n)
+    }
+
+    fn is_optional_for(&self, libtype: Libtype) -> bool {
+        // TMA reads only rows that start on 16 bytes, and 16-bit weights cannot be padded where they lie.
+        let is_unaligned =
+            self.spec.problem.weights == WeightFormat::Unquantized && !self.spec.problem.k.is_multiple_of(8);
+        libtype == Libtype::Cublaslt || libtype == Libtype::Wgmma && is_unaligned
     }
 
     fn limit(&self) -> Limit {
-        if self.exact { Limit::Exact(self.spec.out) } else { Limit::Within(Tolerance::GEMM) }
+        match self.spec.out {
+            dtype if self.exact => Limit::Exact(dtype),
+            // The usual limit would let a rounding to 16 bits pass.
+            Dtype::F32 => Limit::Within(Tolerance { row: 1e-4, cosine: None }),
+            _ => Limit::Within(Tolerance::GEMM),
+        }
     }
 
     fn enqueue(&self, plan: &dyn Plan, stream: Stream, out: MemMut<'_>, workspace: MemMut<'_>) -> Result<()> {
@@ -150,17 +210,29 @@ impl Case for Gemm {
     }
 
     fn reference(&self, rows: &[usize]) -> Vec<f32> {
-        let GemmProblem { n, k, layout, .. } = self.spec.problem;
+        let problem @ GemmProblem { n, k, layout, batch, .. } = self.spec.problem;
         if let Some(answer) = &self.answer {
             return rows.iter().flat_map(|row| &answer[row * n..][..n]).copied().collect();
         }
         if rows.is_empty() {
             return Vec::new();
         }
-        let (codes, scales, columns) = (self.w.mem(), self.w_scale.mem(), self.spec.problem.padded_k());
-        let w = Matrix { codes, scales, format: WeightFormat::Fp8, layout, rows: n, columns };
+        let (x, (code_bytes, scale_bytes)) = (self.dequantized_tokens(rows), problem.matrix_bytes());
         let bias = self.bias.as_ref().zip(self.spec.bias).map(|(bias, dtype)| bias.values(dtype));
-        reference::gemm(&product, &w, &self.dequantized_tokens(rows), k, bias.as_deref()).unwrap()
+        let mut out = vec![0.0; rows.len() * batch * n];
+        for index in 0..batch {
+            let [codes, scales] = [(&self.w, code_bytes), (&self.w_scale, scale_bytes)]
+                .map(|(all, bytes)| all.mem().slice(index * bytes..(index + 1) * bytes));
+            let w = Matrix { layout, ..Matrix::plain(weight_scheme(&self.spec), codes, scales, n, problem.padded_k()) };
+            let x = Vec::from_iter(x.chunks(k).skip(index).step_by(batch)).concat();
+            let part = reference::gemm(&product, &w, &x, k, bias.as_ref().map(|bias| &bias[index * n..][..n])).unwrap();
+            out.chunks_mut(n)
+                .skip(index)
+                .step_by(batch)
+                .zip(part.chunks(n))
+                .for_each(|(to, from)| to.copy_from_slice(from));
+        }
+        out
     }
 
     fn redraw(&mut self, seed: u64) {

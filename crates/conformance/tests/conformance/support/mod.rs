@@ -1,5 +1,6 @@
 //! The device, the cases of each operator, and the machinery that runs and judges them.
 
+pub mod experts;
 pub mod gemm;
 pub mod kernels;
 pub mod memory;
@@ -10,6 +11,32 @@ pub mod run;
 use std::sync::{Arc, LazyLock};
 
 use tilehone_core::{Backend, Matrix, Place, Result};
+
+/// Makes a module for each subject, with a test that calls each of the functions on it. So a filter such as `int4` picks
+/// one format's tests, and a format that fails hides no other.
+macro_rules! for_each {
+    ([$($module:ident: $subject:expr),* $(,)?] $functions:tt) => {
+        $(crate::support::for_each!($module, $subject, $functions);)*
+    };
+    ($module:ident, $subject:expr, [$($function:ident),* $(,)?]) => {
+        mod $module {
+            use super::*;
+
+            $(#[test]
+            fn $function() {
+                super::$function($subject);
+            })*
+        }
+    };
+}
+
+/// [`for_each`] with variants of `WeightFormat` for subjects.
+macro_rules! for_each_format {
+    ([$($module:ident: $format:ident),* $(,)?] $functions:tt) => {
+        crate::support::for_each!([$($module: WeightFormat::$format),*] $functions);
+    };
+}
+pub(crate) use {for_each, for_each_format};
 
 /// The device under test.
 pub fn device() -> &'static dyn Backend {

@@ -28,10 +28,12 @@ pub struct Expected {
 
 impl Expected {
     /// Describes how `got` misses, if it does. A row that the reference spoils with NaN need only be spoilt too.
+    /// Under an exact limit, that holds element by element.
     pub fn miss(&self, got: &[f32]) -> Option<String> {
         let (mut got, mut want, columns) = (got.to_vec(), self.values.clone(), self.columns);
-        for (got, want) in got.chunks_mut(columns).zip(want.chunks_mut(columns)) {
-            if [&got, &want].iter().all(|row| row.iter().any(|value| !value.is_finite())) {
+        let piece = if matches!(self.limit, Limit::Exact(_)) { 1 } else { columns };
+        for (got, want) in got.chunks_mut(piece).zip(want.chunks_mut(piece)) {
+            if [&got, &want].iter().all(|piece| piece.iter().any(|value| !value.is_finite())) {
                 got.fill(0.0);
                 want.fill(0.0);
             }

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use tilehone_core::{Dtype, Error, Kernel, Libtype, MemMut, Plan, Problem, Result, Spec, Stream};
 
 use super::kernels::{side_by_side, spread};
-use super::memory::Guarded;
+use super::memory::{Guarded, POISON};
 use super::report::{Expected, Limit, Report, trace};
 use super::{device, on_cpu};
 
@@ -19,6 +19,21 @@ pub trait Case: Display + Sync {
 
     /// The type of the result, and the width of its rows.
     fn output(&self) -> (Dtype, usize);
+
+    /// The rows of the result.
+    fn rows(&self) -> usize {
+        self.problem().tokens()
+    }
+
+    /// The rows that a call writes.
+    fn live_rows(&self) -> Vec<usize> {
+        (0..self.rows()).collect()
+    }
+
+    /// Whether `libtype` may refuse this valid call, and leave it to another.
+    fn is_optional_for(&self, libtype: Libtype) -> bool {
+        libtype == Libtype::Cublaslt
+    }
 
     fn limit(&self) -> Limit;
 
@@ -37,10 +52,12 @@ pub trait Case: Display + Sync {
 
     /// The reference for every row, or for a sample with the first and last where that would be slow.
     fn expected(&self) -> Expected {
-        let (tokens, columns) = (self.problem().tokens(), self.output().1);
-        let cheap = self.problem().flops() <= if on_cpu() { 1e9 } else { 2e10 } && tokens * columns <= 1 << 21;
-        let step = if cheap { 1 } else { (tokens / 40) | 1 };
-        let rows: Vec<_> = (0..tokens).filter(|row| row % step == 0 || *row < 2 || tokens - row <= 3).collect();
+        let (live, columns) = (self.live_rows(), self.output().1);
+        let (count, most_flops) = (live.len(), if on_cpu() { 1e9 } else { 2e10 });
+        let cheap = self.problem().with_tokens(count).flops() <= most_flops && count * columns <= 1 << 21;
+        let step = if cheap { 1 } else { (count / 40) | 1 };
+        let sample = (0..count).filter(|index| index % step == 0 || *index < 2 || count - index <= 3);
+        let rows: Vec<_> = sample.map(|index| live[index]).collect();
         Expected { values: self.reference(&rows), rows, columns, limit: self.limit() }
     }
 }
@@ -59,9 +76,6 @@ impl Display for Planned {
     }
 }
 
-/// The only libtype that may refuse a valid call.
-const CHOOSY: Libtype = Libtype::Cublaslt;
-
 /// Plans a [`spread`] of kernels for each case, all side by side.
 pub fn plan<C: Case>(report: &Report, cases: &[C], most: usize) -> Vec<Vec<Planned>> {
     plan_chosen(report, cases, |problem| spread(problem, most))
@@ -72,11 +86,10 @@ fn plan_chosen<C: Case>(report: &Report, cases: &[C], choose: impl Fn(&Problem) 
     let mut wanted = Vec::new();
     for (index, case) in cases.iter().enumerate() {
         let kernels = choose(&case.problem());
-        for libtype in catalog.libtypes(target).into_iter().filter(|&libtype| libtype != CHOOSY) {
+        for libtype in catalog.libtypes(target).into_iter().filter(|&libtype| !case.is_optional_for(libtype)) {
             let missing = device().available(libtype).is_ok() && kernels.iter().all(|kernel| kernel.libtype != libtype);
             report.check(case, missing.then(|| format!("{libtype} has no candidate")));
         }
-        report.check(case, kernels.is_empty().then_some("no libtype is available"));
         wanted.extend(kernels.into_iter().map(|kernel| (index, kernel)));
     }
     let plans = side_by_side(&wanted, |(index, kernel)| {
@@ -87,7 +100,7 @@ fn plan_chosen<C: Case>(report: &Report, cases: &[C], choose: impl Fn(&Problem) 
     let mut planned: Vec<_> = cases.iter().map(|_| Vec::new()).collect();
     for ((index, kernel), plan) in wanted.into_iter().zip(plans) {
         let (subject, libtype) = (format!("{kernel} | {}", cases[index]), kernel.libtype);
-        if libtype == CHOOSY && matches!(plan, Err(Error::Unsupported(_))) {
+        if cases[index].is_optional_for(libtype) && matches!(plan, Err(Error::Unsupported(_))) {
             continue;
         }
         if let Some(plan) = report.ok(&subject, plan) {
@@ -96,6 +109,9 @@ fn plan_chosen<C: Case>(report: &Report, cases: &[C], choose: impl Fn(&Problem) 
             report.check(&subject, (workspace_bytes > allowed).then(|| format!("needs {workspace_bytes} bytes")));
             planned[index].push(Planned { subject, plan, workspace_bytes, libtype });
         }
+    }
+    for (case, planned) in cases.iter().zip(&planned) {
+        report.check(case, planned.is_empty().then_some("no kernel could be planned"));
     }
     planned
 }
@@ -113,7 +129,7 @@ impl Planned {
 
     pub fn outputs(&self, case: &impl Case) -> Outputs {
         let (dtype, columns) = case.output();
-        let out = Guarded::new(case.problem().tokens() * columns * dtype.bytes());
+        let out = Guarded::new(case.rows() * columns * dtype.bytes());
         Outputs { out, workspace: Guarded::new(self.workspace_bytes) }
     }
 
@@ -126,7 +142,7 @@ impl Planned {
     pub fn run(&self, report: &Report, case: &impl Case, stream: Stream) -> Option<Outputs> {
         let mut outputs = self.outputs(case);
         match self.enqueue(case, stream, &mut outputs).and_then(|()| device().synchronize(stream)) {
-            Err(Error::Unsupported(_)) if self.libtype == CHOOSY => None,
+            Err(Error::Unsupported(_)) if case.is_optional_for(self.libtype) => None,
             result => report.ok(self, result).map(|()| outputs),
         }
     }
@@ -135,13 +151,18 @@ impl Planned {
     pub fn judge(&self, report: &Report, case: &impl Case, expected: &Expected, outputs: &Outputs) -> bool {
         let (dtype, columns) = case.output();
         let got = dtype.decode(&outputs.out.rows(&expected.rows, columns * dtype.bytes()));
+        let live = case.live_rows();
+        let idle: Vec<_> = (0..case.rows()).filter(|row| live.binary_search(row).is_err()).collect();
         let unsampled = || {
-            let sampled = expected.rows.len() < case.problem().tokens();
-            let count =
-                if sampled { device().harness().count_non_finite(outputs.out.mem(), dtype).unwrap() } else { 0 };
+            let count = || device().harness().count_non_finite(outputs.out.mem(), dtype).unwrap() as usize;
+            let count = if expected.rows.len() < live.len() { count().saturating_sub(idle.len() * columns) } else { 0 };
             (count > 0).then(|| format!("{count} elements are unwritten or not finite"))
         };
-        let right = report.check(self, expected.miss(&got).or_else(unsampled));
+        let (bytes, untouched) =
+            (outputs.out.rows(&idle, columns * dtype.bytes()), vec![POISON; columns * dtype.bytes()]);
+        let written = bytes.chunks(untouched.len()).position(|row| row != untouched);
+        let right = report.check(self, expected.miss(&got).or_else(unsampled))
+            & report.check(self, written.map(|index| format!("wrote row {}, which is past its count", idle[index])));
         right & report.check(self, breach([("out", &outputs.out), ("workspace", &outputs.workspace)]))
     }
 }
