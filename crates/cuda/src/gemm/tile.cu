@@ -60,7 +60,7 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
     if (K_UNROLL % STAGES == 0) ring.stage = 0;  // already so; saying it makes every address a constant
     auto acquire = [&](int block) {
       // Or it keeps a lap's descriptors for the next lap.
-      if constexpr (LATER_COMPILER && K_UNROLL > STAGES && PASSES == 2)
+      if constexpr ((LATER_COMPILER || PER_CHANNEL) && K_UNROLL > STAGES && PASSES == 2)
         if (block % STAGES == 0) x_first = uniform(x_first), w_first = uniform(w_first);
       stages[block] = ring.stage;
       barrier_wait(base + FULL_AT + 8 * ring.stage, ring.phase);

@@ -242,7 +242,11 @@ impl Descriptors {
         use sys::cublasLtMatmulPreferenceAttributes_t as Preference;
         let [a, b, d] = product.matrices().map(|matrix| matrix.alignment().to_ne_bytes());
         // Parts of K that were rounded to the result's type before they are added would break the limit of accuracy.
-        let in_f32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
+        // The kernels for block scales keep it unasked.
+        let reductions = match product.weights {
+            WeightFormat::Fp8 => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_MASK as u32,
+            _ => sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32,
+        };
         let workspace_bytes = Product::workspace_bytes(product.weights) as u64;
         let preferences = [
             (Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace_bytes.to_ne_bytes()[..]),
@@ -250,7 +254,7 @@ impl Descriptors {
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, &b),
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, &d),
             (Preference::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, &d),
-            (Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &in_f32.to_ne_bytes()),
+            (Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reductions.to_ne_bytes()),
         ];
         // SAFETY: the library is loaded, and every pointer is valid for the size given with it.
         unsafe {
