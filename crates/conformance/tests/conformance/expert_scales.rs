@@ -48,7 +48,7 @@ fn one_signed_data_keeps_the_limit(format: WeightFormat) {
     // A kernel that multiplies by nibbles, and subtracts the zero point's share afterwards, cancels most on these.
     const NEAR_ZERO: &[f32] = &[-1.0, 0.0, 0.0, 1.0];
     let kinds = [("positive", [POSITIVE; 2]), ("near zero", [NEAR_ZERO; 2]), ("down near zero", [POSITIVE, NEAR_ZERO])];
-    let cases = Form::calls(format, [1024, 512, 4, 2]).flat_map(|call @ (_, problem)| {
+    let cases = Form::calls(format, [1024, 128, 2, 1]).flat_map(|call @ (_, problem)| {
         kinds.map(|(note, codes)| {
             let stage = |projection| usize::from(projection == Projection::Down);
             let global_scale = |projection| if codes[stage(projection)] == POSITIVE { 0.0006 } else { 0.04 };

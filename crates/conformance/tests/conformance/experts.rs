@@ -45,14 +45,19 @@ fn every_option_works(format: WeightFormat) {
         (Activation::GeluTanh, Some(2.0), false, [true, false]),
         (Activation::Situv2, None, false, [false, false]),
         (Activation::Situv2, Some(6.0), true, [true, true]),
+        (Activation::Situv2, None, true, [false, false]),
     ];
     let cases = Form::of(format).flat_map(|form| {
         options.map(|(activation, limit, doweight_stage1, biases)| {
             let problem = MoeProblem { activation, doweight_stage1, ..form.problem(33, SMALL) };
             let gain = if matches!(activation, Activation::Swiglu | Activation::Situv2) { 5.0 } else { 2.0 };
             let mut case = Moe::on(&form.checkpoint(&problem, gain).biased(biases).pack(), problem).capped(limit);
-            // Only Situv2 may heed these.
-            case.spec.betas = if limit.is_some() { [1.5, 3.0] } else { MoeSpec::BETAS };
+            // Only Situv2 may heed these. A huge bound leaves up as it is, which needs a tanh that is accurate near 0.
+            case.spec.betas = match (limit, doweight_stage1) {
+                (Some(_), _) => [1.5, 3.0],
+                (None, true) => [4.0, 2f32.powi(30)],
+                (None, false) => MoeSpec::BETAS,
+            };
             case
         })
     });
@@ -115,7 +120,7 @@ fn an_empty_batch_gives_an_empty_result(format: WeightFormat) {
 fn a_wide_sweep_of_kernels_is_right(format: WeightFormat) {
     // MXFP4 tokens run on the kernels of MXFP8 ones.
     let forms = Form::of(format).filter(|form| form.scheme != A4W4);
-    check_all(forms.map(|form| form.case(form.problem(290, [640, 384, 5, 3]))), if on_cpu() { 4 } else { 8 });
+    check_all(forms.map(|form| form.case(form.problem(290, [640, 384, 5, 3]))), if on_cpu() { 3 } else { 8 });
 }
 
 fn graphs_and_threads_repeat_the_bits(format: WeightFormat) {

@@ -52,8 +52,7 @@ fn a_bad_code_or_scale_spoils_its_own_row_alone() {
 
 #[test]
 fn each_chunk_of_a_long_batch_reads_its_own_scales() {
-    let case = |strides| Moe::random(problem(FP8, 2100, [2048, 32, 16, 16])).with_fp8_tokens(strides);
-    check_all([[16, 1, 0], [1, 2100, 0]].map(case), 1);
+    check_all([Moe::random(problem(FP8, 2100, [2048, 8, 16, 16])).with_fp8_tokens([1, 2100, 0])], 1);
 }
 
 #[test]

@@ -129,12 +129,12 @@ fn a_bad_token_spoils_its_own_row_alone() {
         case.x.write(k * 2, &Bf16.encode(&[f32::NAN]));
         case.x.write(2 * k * 2, &vec![0u16; k]);
         case.x.write((4 * k - 1) * 2, &Bf16.encode(&[f32::INFINITY]));
-        case
+        case.noted("zero, NaN and infinite tokens")
     });
     // With K = 320, a kernel that read a whole last block would meet the next token's NaN.
     let mut codes = Gemm::random(plain(9, 256, 320));
     codes.x.write(4 * 320, &[0x7Fu8]);
-    check_all(cases.into_iter().chain([codes]), 2);
+    check_all(cases.into_iter().chain([codes.noted("a NaN code")]), 2);
 }
 
 #[test]

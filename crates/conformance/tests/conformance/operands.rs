@@ -147,7 +147,7 @@ fn nan_in_a_gemms_weights_is_never_taken_for_a_number() {
     let cases = [2, 130].into_iter().zip(NAN_CODES).map(|(m, code)| {
         let mut case = Gemm::random(plain(m, 256, 512));
         case.w.write(77 * 512 + 300, &[code]);
-        case
+        case.noted("NaN in row 77 of w")
     });
     check_all(cases, 3);
 }

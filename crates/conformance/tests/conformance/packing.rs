@@ -4,6 +4,7 @@ use tilehone_core::*;
 
 use crate::operands::misnamed;
 use crate::support::experts::Checkpoint;
+use crate::support::kernels::spread;
 use crate::support::memory::Guarded;
 use crate::support::moe::{Form, Moe, SMALL};
 use crate::support::report::Report;
@@ -109,7 +110,7 @@ fn int4_and_bf16_experts_refuse_tokens_of_the_other_type() {
     for form in [WeightFormat::Int4, WeightFormat::Unquantized].into_iter().flat_map(Form::of) {
         let case = form.case(form.problem(33, SMALL));
         let spec = Spec::Moe(MoeSpec { problem: MoeProblem { dtype: Dtype::F16, ..case.spec.problem }, ..case.spec });
-        for kernel in crate::support::kernels::spread(&spec.problem(), 1) {
+        for kernel in spread(&spec.problem(), 1) {
             report.check(format_args!("{kernel} | {case}"), misnamed(&device().plan(&spec, &kernel), "hidden_states"));
         }
     }

@@ -190,9 +190,10 @@ impl Case for Gemm {
     }
 
     fn is_optional_for(&self, libtype: Libtype) -> bool {
-        // TMA reads only rows that start on 16 bytes, and 16-bit weights cannot be padded where they lie.
-        let is_unaligned =
-            self.spec.problem.weights == WeightFormat::Unquantized && !self.spec.problem.k.is_multiple_of(8);
+        // TMA reads only rows that start on 16 bytes, and 16-bit operands are read where they lie.
+        let (problem, [down, along]) = (self.spec.problem, self.spec.strides());
+        let is_unaligned = problem.weights == WeightFormat::Unquantized
+            && [problem.k, down, along].iter().any(|elements| !elements.is_multiple_of(8));
         libtype == Libtype::Cublaslt || libtype == Libtype::Wgmma && is_unaligned
     }
 

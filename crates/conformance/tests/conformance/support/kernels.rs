@@ -1,7 +1,7 @@
 //! Which kernels a case runs on.
 
 use rayon::prelude::*;
-use tilehone_core::{Kernel, Problem, Role};
+use tilehone_core::{Kernel, Problem, Role, WeightFormat};
 
 use super::device;
 
@@ -47,7 +47,9 @@ pub fn sampled(problem: &Problem) -> Vec<Kernel> {
 pub fn sampled_among(problem: &Problem, word: &str) -> Vec<Kernel> {
     let (catalog, target) = (device().catalog(), &device().info().target);
     let gemms = catalog.entries().iter().filter(|entry| entry.role == Role::Gemm && entry.name.contains(word));
-    let usable = gemms.step_by(9).filter(|entry| device().available(entry.libtype).is_ok());
+    // The other formats are compiled from the same main loops, so a thinner sample is enough for them.
+    let step = if problem.weight_shape().format == WeightFormat::Fp8 { 9 } else { 23 };
+    let usable = gemms.step_by(step).filter(|entry| device().available(entry.libtype).is_ok());
     let kernels = usable.map(|entry| Kernel { libtype: entry.libtype, name: entry.name.clone(), name2: None });
     kernels.filter(|kernel| catalog.fits(target, problem, kernel).is_ok()).chain(spread(problem, 2)).collect()
 }

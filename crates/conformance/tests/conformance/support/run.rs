@@ -183,6 +183,9 @@ pub fn check_chosen<C: Case>(cases: impl IntoIterator<Item = C>, choose: impl Fn
     let (report, cases) = (Report::default(), Vec::from_iter(cases));
     for (case, kernels) in cases.iter().zip(plan_chosen(&report, &cases, choose)) {
         let expected = case.expected();
+        // Any result that is spoilt too would pass, so a case must say that it means to have such rows.
+        let is_spoilt = expected.values.iter().any(|value| !value.is_finite()) && !case.to_string().contains("NaN");
+        report.check(case, is_spoilt.then_some("the reference is not finite"));
         for kernel in kernels {
             if let Some(outputs) = kernel.run(&report, case, Stream::DEFAULT) {
                 kernel.judge(&report, case, &expected, &outputs);
