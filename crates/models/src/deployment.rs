@@ -20,6 +20,13 @@ pub enum Engine {
     Transformers,
 }
 
+impl Engine {
+    /// Whether it is one of the two serving engines that have a plug-in.
+    pub(crate) const fn is_server(self) -> bool {
+        matches!(self, Self::Vllm | Self::Sglang)
+    }
+}
+
 impl fmt::Display for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

@@ -70,7 +70,7 @@ impl PlugIn<'_> {
                 return Ok(Err(format!("their activation is {name:?}, but the kernels have gated {known}")));
             }
         };
-        let keeps_16_bits = self.is_server() && weights == WeightFormat::Mxfp4 && stored.weight_only;
+        let keeps_16_bits = self.deployment.engine.is_server() && weights == WeightFormat::Mxfp4 && stored.weight_only;
         let usual = if keeps_16_bits { ActivationFormat::Unquantized } else { known[0] };
         Ok(validated(Problem::Moe(MoeProblem {
             token: 1,
@@ -89,7 +89,7 @@ impl PlugIn<'_> {
     /// The most tokens for which the plug-in takes a linear layer, if it leaves larger batches to the engine.
     pub fn most_tokens(&self, shape: Shape, scheme: &Scheme) -> Option<usize> {
         let is_limited = *scheme == Scheme::Unquantized || matches!(shape, Shape::Batched { .. });
-        (self.is_server() && is_limited).then_some(self.deployment.half_tokens)
+        (self.deployment.engine.is_server() && is_limited).then_some(self.deployment.half_tokens)
     }
 
     /// Why the plug-in leaves a layer to the engine, although a kernel could run it.
@@ -103,10 +103,6 @@ impl PlugIn<'_> {
                 Shape::Gemm { k, .. } | Shape::Batched { k, .. } => self.server_declines_linear(shape, k, stored),
             },
         }
-    }
-
-    fn is_server(&self) -> bool {
-        matches!(self.deployment.engine, Engine::Vllm | Engine::Sglang)
     }
 
     /// Whether `--weights` gave the layer its format, in which case the checkpoint's tool plays no part.

@@ -109,21 +109,26 @@ fn latent(builder: &mut Builder<'_>) -> Result<()> {
         });
         layers.push(Linear::new("attn.q_b_proj", heads.times(nope + rope), q_rank));
     }
-    let is_absorbed = matches!(builder.deployment.engine, Engine::Vllm | Engine::Sglang);
-    layers.push(Linear { is_absorbed, ..Linear::new("attn.kv_b_proj", heads.times(nope + value), kv_rank) });
+    let is_server = builder.deployment.engine.is_server();
+    layers.push(Linear { is_absorbed: is_server, ..Linear::new("attn.kv_b_proj", heads.times(nope + value), kv_rank) });
     layers.push(Linear::new("attn.o_proj", hidden, heads.times(value)));
     if has_own_indexer(builder)? {
         let (index_heads, index_dim) = (fields.size("index_n_heads")?, fields.size("index_head_dim")?);
         layers.push(Linear::new("indexer.wq_b", index_heads * index_dim, fields.size("q_lora_rank")?));
-        let keys = Linear::new("indexer.wk", index_dim, hidden);
-        layers.push(if builder.fuses() { keys.with(Precision::Unquantized) } else { keys });
-        layers.push(Linear::new("indexer.weights_proj", index_heads, hidden).with(Precision::Unquantized));
+        let parts = [("indexer.wk", Axis::from(index_dim)), ("indexer.weights_proj", Axis::from(index_heads))];
+        if is_server {
+            layers.push(Linear::fused("indexer.wk_weights_proj", &parts, hidden).with(Precision::Unquantized));
+        } else {
+            let [keys, weights] = parts.map(|(name, outputs)| Linear::new(name, outputs, hidden));
+            layers.push(if builder.fuses() { keys.with(Precision::Unquantized) } else { keys });
+            layers.push(weights.with(Precision::Unquantized));
+        }
     }
     for layer in layers {
         builder.linear(if layer.precision == Precision::Usual { layer.with(precision) } else { layer })?;
     }
     // To decode, servers multiply each head's query and result by its two parts of `kv_b_proj`.
-    if is_absorbed {
+    if is_server {
         builder.derived("attn.W_UK", [heads.per_rank(), kv_rank, nope]);
         builder.derived("attn.W_UV", [heads.per_rank(), value, kv_rank]);
     }

@@ -107,7 +107,7 @@ impl<'a> Builder<'a> {
         let module = self.module(if name == "lm_head" { Kind::Head } else { Kind::Linear }, name, &parts);
         let configured = match linear.precision {
             Precision::Usual | Precision::Small => self.configured(name, &module)?,
-            Precision::Unquantized | Precision::Dequantized => Stored::UNQUANTIZED,
+            Precision::Unquantized | Precision::Single | Precision::Dequantized => Stored::UNQUANTIZED,
         };
 
         let (mut n, mut inputs, mut found) = (0_usize, linear.inputs, Vec::new());
@@ -135,14 +135,17 @@ impl<'a> Builder<'a> {
                 self.served(stored, Kind::Linear)
             }
             Precision::Small => self.reconciled(name, configured, &found)?,
-            Precision::Unquantized | Precision::Dequantized => Stored::UNQUANTIZED,
+            Precision::Unquantized | Precision::Single | Precision::Dequantized => Stored::UNQUANTIZED,
         };
-        let is_small = matches!(linear.precision, Precision::Small | Precision::Unquantized);
+        let is_small = matches!(linear.precision, Precision::Small | Precision::Unquantized | Precision::Single);
         let is_auxiliary = linear.batch.is_some() || (is_small && stored.scheme == Scheme::Unquantized);
         let shape = linear.batch.map_or(Shape::Gemm { n, k }, |batch| Shape::Batched { batch, n: n / batch, k });
         let role = if is_auxiliary { Role::Auxiliary } else { Role::Main };
         let mut layer =
             Layer { bias: linear.bias, rows_per_token: linear.rows_per_token, ..self.layer(name, shape, role, stored) };
+        if linear.precision == Precision::Single {
+            layer.declined = Some(format!("{} keeps it in 32 bits", self.deployment.engine));
+        }
         // The draft layer runs only under speculative decoding.
         if name.starts_with("mtp.") || linear.is_absorbed {
             layer.weights_per_token = 0.0;

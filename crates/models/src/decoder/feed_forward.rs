@@ -172,7 +172,14 @@ pub(super) fn add_mixture(builder: &mut Builder<'_>) -> Result<()> {
         is_derived: false,
     });
     let configured_count = builder.fields.size(count_field)?;
-    builder.linear(Linear::new("router", configured_count, hidden).with(Precision::Unquantized))
+    builder.linear(Linear::new("router", configured_count, hidden).with(router_precision(builder)?))
+}
+
+fn router_precision(builder: &Builder<'_>) -> Result<Precision> {
+    let architecture = &builder.architecture;
+    let is_single = ["minimax", "step3p", "glm4moe"].into_iter().any(|stem| architecture.is(stem))
+        || (architecture.is("mimov2") && builder.fields.text("moe_router_dtype")?.is_none_or(|name| name == "float32"));
+    Ok(if is_single && builder.deployment.engine.is_server() { Precision::Single } else { Precision::Unquantized })
 }
 
 /// The format in which the routed experts are served, and an expert's whole width.

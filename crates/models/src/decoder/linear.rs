@@ -36,8 +36,10 @@ pub(super) enum Precision {
     Usual,
     /// From the checkpoint alone. It is a small layer, which is listed only if it is quantised.
     Small,
-    /// The engine builds this small layer in 16 or 32 bits, whatever the checkpoint holds.
+    /// The engine builds this small layer in 16 bits, whatever the checkpoint holds.
     Unquantized,
+    /// The same, in 32 bits.
+    Single,
     /// The engine expands it to 16 bits while loading.
     Dequantized,
 }
