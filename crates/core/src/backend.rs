@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     Buffer, Catalog, ExpertLayout, ExpertWeights, Harness, Kernel, Libtype, Mem, MemMut, Place, Plan, QuantizeArgs,
-    QuantizeSpec, Result, Spec, Stream, Target,
+    QuantizeSpec, Result, RouteArgs, Router, Spec, Stream, Target,
 };
 
 /// What a device is, for tables and for the record of a tuning.
@@ -64,6 +64,9 @@ pub trait Backend: Send + Sync {
 
     /// Enqueues the bit-exact quantiser. The first call for a scheme may compile; it can still be captured in a graph.
     fn quantize(&self, stream: Stream, spec: &QuantizeSpec, args: QuantizeArgs<'_>) -> Result<()>;
+
+    /// Enqueues the routing of `tokens`. The first call for a router may compile; it can still be captured in a graph.
+    fn route(&self, stream: Stream, router: &Router, tokens: usize, args: RouteArgs<'_>) -> Result<()>;
 
     /// Copies `w`, `[n][k]` e4m3, to `packed`, `[n][k rounded up to 128]`, with zeros as padding, and waits.
     fn pack_linear(&self, stream: Stream, n: usize, k: usize, w: Mem<'_>, packed: MemMut<'_>) -> Result<()>;

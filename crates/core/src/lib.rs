@@ -30,6 +30,7 @@ pub use op::moe::{
 };
 pub use op::operator::{Operator, Role, WeightShape};
 pub use op::quantize::{QuantizeArgs, QuantizeSpec};
+pub use op::route::{RouteArgs, Router, Score};
 pub use op::{Args, Plan, Problem, Spec};
 pub use shuffle::Shuffle;
 pub use target::Target;

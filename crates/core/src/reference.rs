@@ -7,3 +7,4 @@
 pub use crate::op::gemm::reference::{Product, gemm, product};
 pub use crate::op::moe::reference::{Moe, activate, local_expert, silu_in_bf16};
 pub use crate::op::quantize::reference::{Quantized, quantize, round_trip};
+pub use crate::op::route::reference::{route, scores};

@@ -4,13 +4,14 @@ use std::sync::{Arc, OnceLock};
 
 use tilehone_core::{
     Backend, Buffer, Catalog, DeviceInfo, Error, ExpertLayout, ExpertWeights, GemmProblem, Harness, Kernel, Libtype,
-    Limits, Mem, MemMut, Place, Plan, QuantizeArgs, QuantizeSpec, Result, Spec, Stream, WeightLayout,
+    Limits, Mem, MemMut, Place, Plan, QuantizeArgs, QuantizeSpec, Result, RouteArgs, Router, Spec, Stream,
+    WeightLayout,
 };
 
 use crate::config::Unit;
 use crate::engine::Engine;
 use crate::pool::Pool;
-use crate::{catalog, gemm, host, moe, quantize};
+use crate::{catalog, gemm, host, moe, quantize, route};
 
 pub struct Cpu {
     info: DeviceInfo,
@@ -84,6 +85,10 @@ impl Backend for Cpu {
 
     fn quantize(&self, _stream: Stream, spec: &QuantizeSpec, args: QuantizeArgs<'_>) -> Result<()> {
         quantize::quantize(&self.pool, self.engine, spec, args)
+    }
+
+    fn route(&self, _stream: Stream, router: &Router, tokens: usize, args: RouteArgs<'_>) -> Result<()> {
+        route::route(&self.pool, router, tokens, args)
     }
 
     fn pack_linear(&self, _stream: Stream, n: usize, k: usize, w: Mem<'_>, packed: MemMut<'_>) -> Result<()> {

@@ -5,7 +5,7 @@
 //! | `isa` | One vector type per instruction set |
 //! | `formats` | One decoder per format, for each instruction set |
 //! | `engine` | The loops over one tile, written once for every instruction set |
-//! | `gemm`, `moe`, `quantize` | The operators: they cut a call into tiles and share them out |
+//! | `gemm`, `moe`, `quantize`, `route` | The operators: they cut a call into tiles and share them out |
 //! | `config`, `catalog`, `cost` | Kernel names, and which are worth trying |
 
 mod backend;
@@ -22,6 +22,7 @@ mod isa;
 mod moe;
 mod pool;
 mod quantize;
+mod route;
 mod weights;
 mod workspace;
 

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use tilehone_core::{
     BLOCK, Backend, Buffer, Catalog, DeviceInfo, Error, ExpertLayout, ExpertWeights, GemmProblem, Harness, Kernel,
-    Libtype, Mem, MemMut, Place, Plan, QuantizeArgs, QuantizeSpec, Result, Spec, Stream, WeightLayout,
+    Libtype, Mem, MemMut, Place, Plan, QuantizeArgs, QuantizeSpec, Result, RouteArgs, Router, Spec, Stream,
+    WeightLayout,
 };
 
 use crate::harness::CudaHarness;
 use crate::runtime::{Context, cublaslt, driver_version, nvrtc};
-use crate::{gemm, moe, quantize};
+use crate::{gemm, moe, quantize, route};
 
 struct Cuda {
     context: &'static Context,
@@ -84,6 +85,10 @@ impl Backend for Cuda {
         quantize::run(self.context, stream, spec, &args)
     }
 
+    fn route(&self, stream: Stream, router: &Router, tokens: usize, args: RouteArgs<'_>) -> Result<()> {
+        route::run(self.context, stream, router, tokens, &args)
+    }
+
     fn pack_linear(&self, stream: Stream, n: usize, k: usize, w: Mem<'_>, packed: MemMut<'_>) -> Result<()> {
         GemmProblem::fp8(0, n, k, WeightLayout::Plain).validate()?;
         let (packed, pitch) = (packed.as_mem(), k.next_multiple_of(BLOCK));
@@ -113,7 +118,7 @@ impl Backend for Cuda {
         self.available(kernel.libtype)?;
         Ok(match spec {
             Spec::Gemm(spec) => Box::new(gemm::GemmPlan::new(self.context, spec, gemm::Config::of(kernel)?)?),
-            Spec::Moe(spec) => Box::new(moe::MoePlan::new(self.context, spec, moe::Pair::of(kernel)?)?),
+            Spec::Moe(spec) => moe::plan(self.context, spec, moe::Pair::of(kernel)?)?,
         })
     }
 }

@@ -13,6 +13,7 @@ mod harness;
 mod moe;
 mod quantize;
 mod registry;
+mod route;
 mod runtime;
 #[cfg(test)]
 mod tests;

@@ -129,7 +129,7 @@ impl PlugIn<'_> {
             _ if self.most_tokens(shape, &stored.scheme) == Some(0) => "TILEHONE_BF16_TOKENS is 0".into(),
             _ if !is_16_bit && stored.weight_only => format!("{engine} runs these FP8 weights on 16-bit activations"),
             _ if !k.is_multiple_of(multiple) => format!("{engine}'s plug-in needs K to be a multiple of {multiple}"),
-            Shape::Batched { .. } if !is_16_bit && stored.scheme != Scheme::Fp8 => {
+            Shape::Batched { .. } if engine == Engine::Sglang || !(is_16_bit || stored.scheme == Scheme::Fp8) => {
                 "the model multiplies its weights itself".into()
             }
             _ => return None,

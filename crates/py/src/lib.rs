@@ -10,6 +10,7 @@ mod gemm;
 mod moe;
 mod operand;
 mod quantize;
+mod route;
 mod tune;
 
 use std::ffi::OsString;
@@ -45,6 +46,8 @@ mod _native {
     use super::moe::{MoePlan, plan_moe};
     #[pymodule_export]
     use super::quantize::quantize;
+    #[pymodule_export]
+    use super::route::{CheckedRouter, route, router};
     #[pymodule_export]
     use super::tune::tune;
     #[pymodule_export]

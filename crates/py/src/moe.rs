@@ -5,13 +5,16 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use tilehone::Dispatched;
-use tilehone_core::{Args, ExpertFilter, ExpertShape, MoeArgs, MoeProblem, MoeSpec, Place, Plan, Spec, Stages};
+use tilehone_core::{
+    Args, Dtype, ExpertFilter, ExpertShape, MoeArgs, MoeProblem, MoeSpec, Place, Plan, Router, Score, Spec, Stages,
+};
 
 use crate::device::Device;
 use crate::error::Result;
 use crate::experts::ExpertLayout;
 use crate::formats;
 use crate::operand::{self, Tensor};
+use crate::route::CheckedRouter;
 
 /// A MoE's spec with its floats as bits, so that it can be hashed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -19,15 +22,21 @@ pub(crate) struct MoeKey {
     call: (MoeProblem, tilehone_core::ExpertLayout, ExpertFilter, bool),
     floats: (Option<u32>, [u32; 2]),
     tokens: (Option<[usize; 3]>, Option<usize>),
+    router: Option<([usize; 3], Dtype, Score, [bool; 3], u32)>,
 }
 
 impl MoeKey {
     fn of(spec: MoeSpec) -> Self {
-        let MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity } = spec;
+        let MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity, router } = spec;
         Self {
             call: (problem, layout, filter, ue8m0),
             floats: (swiglu_limit.map(f32::to_bits), betas.map(f32::to_bits)),
             tokens: (x_scale_strides, capacity),
+            router: router.map(
+                |Router { experts, dtype, topk: _, score, biased, groups, topk_groups, renormalize, scale, padded }| {
+                    ([experts, groups, topk_groups], dtype, score, [biased, renormalize, padded], scale.to_bits())
+                },
+            ),
         }
     }
 }
@@ -37,7 +46,8 @@ impl MoeKey {
 pub(crate) struct MoePlan {
     plan: Arc<Dispatched>,
     place: Place,
-    x_scale_bytes: usize,
+    /// What the scales of the tokens span. A call that routes has their padding in that place.
+    x_scale_bytes: Option<usize>,
     #[pyo3(get)]
     workspace_bytes: usize,
 }
@@ -59,6 +69,7 @@ pub(crate) fn plan_moe(
     betas: Option<(Option<f32>, Option<f32>)>,
     x_scale_strides: Option<(usize, usize, usize)>,
     capacity: Option<usize>,
+    router: Option<&CheckedRouter>,
     optional: bool,
 ) -> Result<MoePlan> {
     let (layout, (token, topk)) = (layout.0, size);
@@ -82,12 +93,12 @@ pub(crate) fn plan_moe(
     };
     let (beta, linear_beta) = betas.unwrap_or_default();
     let betas = [beta.unwrap_or(MoeSpec::BETAS[0]), linear_beta.unwrap_or(MoeSpec::BETAS[1])];
-    let x_scale_strides = x_scale_strides.map(Into::into);
-    let spec = MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity };
+    let (x_scale_strides, router) = (x_scale_strides.map(Into::into), router.map(|router| router.0));
+    let spec = MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity, router };
     let plan = device
         .moes
         .get_or_plan(py, (MoeKey::of(spec), optional), || device.inner.plan_call(&Spec::Moe(spec), optional))?;
-    let (place, x_scale_bytes) = (device.inner.place(), spec.x_scale_bytes());
+    let (place, x_scale_bytes) = (device.inner.place(), x_scale_strides.map(|_| spec.x_scale_bytes()));
     Ok(MoePlan { workspace_bytes: plan.workspace_bytes(), plan, place, x_scale_bytes })
 }
 
@@ -107,7 +118,7 @@ impl MoePlan {
         workspace: Option<Tensor>,
     ) -> Result<()> {
         let (place, topk_weight) = (self.place, topk_weight.unwrap_or_default());
-        let x_scale = x_scale.map(|scale| scale.spanning(self.x_scale_bytes));
+        let x_scale = x_scale.map(|scale| self.x_scale_bytes.map_or(scale, |bytes| scale.spanning(bytes)));
         let inputs = [x, x_scale.unwrap_or_default(), packed, topk_weight, topk_ids, filter.unwrap_or_default()];
         out.apart_from("out", &inputs)?;
         let x_scale = x_scale.as_ref().map(|scale| scale.mem(place));

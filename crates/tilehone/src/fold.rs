@@ -39,8 +39,8 @@ static SHIFTED: LazyLock<[[Shifted; 256]; LONGEST_SHIFT + 1]> = LazyLock::new(||
 pub struct Folded {
     /// `Fp8`, or `Unquantized` in bf16 if folding would lose too much.
     pub runs_as: WeightFormat,
-    weights: Vec<u8>,
-    scales: Vec<f32>,
+    pub(crate) weights: Vec<u8>,
+    pub(crate) scales: Vec<f32>,
 }
 
 impl Folded {

@@ -9,7 +9,7 @@
 //!
 //! Operands are bytes: a [`Mem`] or [`MemMut`] from a slice, from a [`Buffer`], or from another library's GPU memory
 //! through [`foreign`]. [`Device::stats`] counts the calls that each lookup [`Step`] served, and [`tune`]
-//! adds the rows that are missing.
+//! adds the rows that are missing. [`layers`] has the other formats, batches and routing.
 //!
 //! ```
 #![doc = include_str!("../examples/linear.rs")]
@@ -21,6 +21,7 @@ mod device;
 mod dispatch;
 mod fold;
 pub mod foreign;
+pub mod layers;
 mod log;
 mod plan;
 mod released;

@@ -25,7 +25,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use tilehone_core::{
     Args, Backend, Buffer, Candidate, Catalog, DeviceInfo, DeviceSpan, Dtype, Entry, Error, ExpertLayout,
     ExpertWeights, Harness, Kernel, Libtype, Limits, MAX_EXPERTS, Matrix, Mem, MemMut, Place, Plan, Problem,
-    QuantizeArgs, QuantizeSpec, Race, Random, Replay, Result, Role, Spec, Stream, Target,
+    QuantizeArgs, QuantizeSpec, Race, Random, Replay, Result, Role, RouteArgs, Router, Spec, Stream, Target,
 };
 
 const MARK: &str = "_faulty_";
@@ -194,6 +194,7 @@ impl Backend for FaultyBackend {
         fn fill(stream: Stream, to: MemMut<'_>, byte: u8) -> Result<()>;
         fn synchronize(stream: Stream) -> Result<()>;
         fn quantize(stream: Stream, spec: &QuantizeSpec, args: QuantizeArgs<'_>) -> Result<()>;
+        fn route(stream: Stream, router: &Router, tokens: usize, args: RouteArgs<'_>) -> Result<()>;
         fn pack_linear(stream: Stream, n: usize, k: usize, w: Mem<'_>, packed: MemMut<'_>) -> Result<()>;
         fn expert_layout(stream: Stream, weights: &ExpertWeights<'_>) -> Result<ExpertLayout>;
         fn pack_experts(stream: Stream, from: &ExpertWeights<'_>, layout: &ExpertLayout, to: MemMut<'_>) -> Result<()>;

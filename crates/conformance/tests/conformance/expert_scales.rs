@@ -105,13 +105,14 @@ fn shifted(call: (Form, MoeProblem), stage: usize, power: i32, powers: [i32; 2])
     case.noted(&format!("w{} scales times 2^{:?}", stage + 1, powers.map(|block| block + power)))
 }
 
+/// On a GPU a bf16 scale is exact down to 2^-120 of its row's largest.
 #[test]
 fn int4_scales_may_lie_far_apart_along_a_row() {
     let cases = Form::calls(WeightFormat::Int4, SIZES).flat_map(|call @ (_, problem)| {
         let powers: &[_] = match (problem.dtype, problem.token) {
             (Dtype::F16, _) => &[[0, -6], [-10, 10]],
-            (_, 3) => &[[0, -12], [-40, 0], [40, -40], [-50, 50], [55, -55], [-60, 60], [65, -65], [-100, 100]],
-            _ => &[[40, -40], [-100, 100]],
+            (_, 3) => &[[0, -12], [-40, 0], [40, -40], [-50, 50], [55, -55]],
+            _ => &[[40, -40], [-55, 55]],
         };
         powers.iter().flat_map(move |&powers| [0, 1].map(|stage| shifted(call, stage, 0, powers)))
     });

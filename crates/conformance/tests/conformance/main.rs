@@ -2,6 +2,7 @@
 
 mod expert_scales;
 mod experts;
+mod few_tokens;
 mod fp8_tokens;
 mod gemm;
 mod harness;
@@ -13,5 +14,6 @@ mod operands;
 mod ordering;
 mod packing;
 mod quantize;
+mod route;
 mod support;
 mod vectors;

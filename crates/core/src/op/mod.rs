@@ -4,6 +4,7 @@ pub mod gemm;
 pub mod moe;
 pub mod operator;
 pub mod quantize;
+pub mod route;
 
 use std::fmt;
 use std::ops::Deref;
@@ -112,7 +113,7 @@ impl Spec {
 pub enum Args<'a> {
     /// A GEMM's.
     Gemm(GemmArgs<'a>),
-    /// A MoE's, the scales of its tokens if they arrive quantised, and how much of it to run.
+    /// A MoE's; the scales of its tokens if they arrive quantised, or their padding if it routes; and how much to run.
     Moe(MoeArgs<'a>, Option<Mem<'a>>, Stages),
 }
 

@@ -17,10 +17,10 @@ use tokens::Tokens;
 
 use crate::catalog::exact_in_bf16;
 use crate::config::Config;
-use crate::convert;
 use crate::engine::{Engine, Tile};
 use crate::pool::{ELEMENT_WORK, Pool, rows_per_job};
 use crate::workspace::{self, even_part};
+use crate::{convert, route};
 
 /// The workspace that a chunk may take.
 const CHUNK_BYTES: usize = 256 << 20;
@@ -60,8 +60,8 @@ impl Plan for MoePlan {
     }
 
     fn run(&self, _stream: Stream, args: Args<'_>) -> Result<()> {
-        let Args::Moe(args, x_scale, stages) = args else { return Err(args.mismatch()) };
-        self.spec.check(&args, x_scale, Place::Host, self.workspace_bytes())?;
+        let Args::Moe(args, of_tokens, stages) = args else { return Err(args.mismatch()) };
+        self.spec.check(&args, of_tokens, Place::Host, self.workspace_bytes())?;
         let MoeProblem { model_dim, expert, topk, dtype, .. } = self.spec.problem;
         if self.spec.rows() == 0 {
             return Ok(());
@@ -69,14 +69,25 @@ impl Plan for MoePlan {
         let table = args.filter.map_or(Ok(&[][..]), |table| table.host("expert_mask or expert_map"))?;
         let local = routing::local_experts(self.spec.filter, table, expert);
         let packed = args.weights.host("packed")?;
-        let scales = x_scale.map_or(Ok(&[][..]), |scales| scales.host::<u8>("x_scale"))?.as_chunks().0;
+        let scales = of_tokens.map_or(Ok(&[][..]), |scales| scales.host::<u8>("x_scale"))?.as_chunks().0;
         let x = Tokens { spec: &self.spec, x: args.x.host("x")?, scales };
         let mut rows = args.out.host::<u8>("out")?.chunks_exact_mut(model_dim * dtype.bytes()).enumerate();
-        let (masked, ones);
+        let (mut own_weights, mut own_ids);
         let (topk_weight, ids): (&[f32], &[i32]) = if let Some(capacity) = self.spec.capacity {
-            masked = routing::masked_ids(args.topk_ids.host("counts")?, capacity);
-            ones = vec![1.0; masked.len()];
-            (&ones, &masked)
+            own_ids = routing::masked_ids(args.topk_ids.host("counts")?, capacity);
+            own_weights = vec![1.0; own_ids.len()];
+            (&own_weights, &own_ids)
+        } else if let Some(router) = &self.spec.router {
+            (own_weights, own_ids) = (vec![0.0; self.spec.rows() * topk], vec![0; self.spec.rows() * topk]);
+            route::fill(
+                &self.pool,
+                router,
+                args.topk_ids,
+                [Some(args.topk_weight), of_tokens],
+                &mut own_weights,
+                &mut own_ids,
+            )?;
+            (&own_weights, &own_ids)
         } else {
             (args.topk_weight.host("topk_weight")?, args.topk_ids.host("topk_ids")?)
         };

@@ -19,6 +19,7 @@ pub use plan::Staging;
 use tilehone_core::{Candidate, Dtype, Entry, Error, GemmInput, GemmProblem, GemmSpec, Kernel, Libtype, Result, Role};
 
 use self::cost::cheapest;
+pub use self::cost::overlapped;
 use crate::chip::Chip;
 use crate::quantize;
 use crate::registry::Registry;

@@ -57,11 +57,17 @@ INLINE void admit_next_grid() {
 }
 
 INLINE void named_sync(u32 id, u32 threads) { asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
+INLINE void named_arrive(u32 id, u32 threads) { asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory"); }
 
 // A store with no branch around it, so that the work for several of them can overlap.
 INLINE void store_if(bool live, void* to, uint2 words) {
   asm volatile("{.reg .pred p; setp.ne.b32 p, %3, 0; @p st.global.v2.b32 [%0], {%1, %2};}" ::"l"(to), "r"(words.x),
                "r"(words.y), "r"(int(live))
+               : "memory");
+}
+INLINE void store_if(bool live, float4* to, float4 four) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.f32 [%0], {%1, %2, %3, %4};}" ::"l"(to),
+               "f"(four.x), "f"(four.y), "f"(four.z), "f"(four.w), "r"(int(live))
                : "memory");
 }
 

@@ -8,15 +8,15 @@ use tilehone_core::{
 };
 
 use super::args::{CombineArgs, GemmArgs, PrepareArgs, RescaleArgs, UnmaskArgs};
-use super::pack;
 use super::scheme::Scheme;
+use super::{cluster, pack};
 use crate::chip::{Chip, SHARED_LIMIT};
 use crate::formats::Panels;
 use crate::registry::Registry;
 use crate::runtime::{Geometry, Source};
 
 /// Shared memory left to the small kernels that wait on the same SM, where registers let them.
-const NEIGHBOUR_BYTES: usize = 22 << 10;
+pub const NEIGHBOUR_BYTES: usize = 22 << 10;
 const MOST_STAGES: usize = 12;
 
 /// One of a MoE's two GEMMs.
@@ -27,13 +27,17 @@ pub struct Config {
     pub stage: usize,
     /// The most rows of an expert in one tile.
     pub tokens: usize,
+    /// The CTAs that share an item of `cluster.cu`, for the calls that it takes. With 1, every call runs as a chain.
+    pub cluster: usize,
 }
 
 pub static REGISTRY: LazyLock<Registry<Config>> = LazyLock::new(|| {
-    let wgmma = [8, 16, 32, 64, 128].map(|tokens| (Libtype::Wgmma, tokens));
-    let mma = [16, 64].map(|tokens| (Libtype::Mma, tokens));
-    let both_stages = |(libtype, tokens)| [1, 2].map(|stage| Config { libtype, stage, tokens });
-    Registry::new(wgmma.into_iter().chain(mma).flat_map(both_stages).collect(), |config| config.entry().name)
+    let wgmma = [8, 16, 32, 64, 128].map(|tokens| (Libtype::Wgmma, tokens, 1));
+    let mma = [16, 64].map(|tokens| (Libtype::Mma, tokens, 1));
+    let clusters = cluster::RANKS.map(|ranks| (Libtype::Wgmma, cluster::TOKENS, ranks));
+    let both_stages = |(libtype, tokens, cluster)| [1, 2].map(|stage| Config { libtype, stage, tokens, cluster });
+    let configs = wgmma.into_iter().chain(mma).chain(clusters).flat_map(both_stages);
+    Registry::new(configs.collect(), |config| config.entry().name)
 });
 
 /// The main loop that a scheme runs at a tile height.
@@ -51,14 +55,15 @@ pub enum Form {
 
 impl Config {
     pub fn entry(&self) -> Entry {
-        let Self { libtype, stage, tokens } = *self;
+        let Self { libtype, stage, tokens, cluster } = *self;
+        let ending = if cluster > 1 { format!("_cluster{cluster}") } else { String::new() };
         let role = if stage == 1 { Role::MoeStage1 } else { Role::MoeStage2 };
         Entry {
             libtype,
-            name: format!("{libtype}_moe{stage}_{tokens}x{}", Panels::ROWS),
+            name: format!("{libtype}_moe{stage}_{tokens}x{}{ending}", Panels::ROWS),
             role,
             block_m: tokens,
-            split_k: 1,
+            split_k: if stage == 1 { cluster } else { 1 },
         }
     }
 
@@ -137,21 +142,26 @@ impl Config {
             Form::Swapped | Form::RowScaled => Source::new::<GemmArgs>("moe_swapped", include_str!("swapped.cu")),
             Form::Unswapped => Source::new::<GemmArgs>("moe_unswapped", include_str!("unswapped.cu")),
         };
-        scheme
-            .define_tokens(scheme.panels.define(source))
+        let (source, is_first) = (scheme.define_tokens(scheme.panels.define(source)), self.stage == 1);
+        define_activation(source, is_first.then_some(problem.activation), is_first && options.ue8m0)
             .define("STAGE", self.stage)
             .define("TOKENS", self.tokens)
             .define("RANKS", self.ranks(&problem, scheme))
             .define("STAGES", self.stages(scheme))
             .define("STAGING_BYTES", self.staging_bytes(scheme))
             .define("ROW_SCALES", self.form(scheme) == Form::RowScaled)
-            .define("GELU", self.stage == 1 && problem.activation == Activation::Gelu)
-            .define("GELU_TANH", self.stage == 1 && problem.activation == Activation::GeluTanh)
-            .define("SITU", self.stage == 1 && problem.activation == Activation::Situv2)
             .define("DOWEIGHT", weighing_stage(&problem, options.masked) == Some(self.stage))
-            .define("UE8M0", self.stage == 1 && options.ue8m0)
             .define("SHARED_BYTES", self.shared_bytes(scheme, self.stages(scheme)))
     }
+}
+
+/// Defines the macros of `totals.cuh`, for a kernel that may have no activation.
+pub fn define_activation(source: Source, activation: Option<Activation>, ue8m0: bool) -> Source {
+    source
+        .define("GELU", activation == Some(Activation::Gelu))
+        .define("GELU_TANH", activation == Some(Activation::GeluTanh))
+        .define("SITU", activation == Some(Activation::Situv2))
+        .define("UE8M0", ue8m0)
 }
 
 /// The GEMM that applies the routing weights, unless the final sum does. A slot's result is stored in the operator's
@@ -160,7 +170,7 @@ pub fn weighing_stage(problem: &MoeProblem, masked: bool) -> Option<usize> {
     if problem.doweight_stage1 { Some(1) } else { (problem.dtype == Dtype::F16 && !masked).then_some(2) }
 }
 
-/// A table row's two kernels, of one libtype and one `block_m`.
+/// A table row's two kernels, whose names differ only in their stage.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Pair {
     pub gate_up: Config,
@@ -217,7 +227,9 @@ impl Pair {
         let is_named =
             |pair: &Self| (pair.gate_up, Some(pair.down), gate_up.libtype) == (gate_up, down, kernel.libtype);
         Self::all().find(is_named).ok_or_else(|| {
-            Error::Unsupported(format!("`{kernel}` is not a first and a second stage of one libtype and one block_m"))
+            Error::Unsupported(format!(
+                "`{kernel}` is not a first and a second stage of one libtype, block_m and cluster"
+            ))
         })
     }
 
@@ -256,6 +268,9 @@ impl Pair {
             sources.push(pack::source(panels));
             for options in Options::all(problem) {
                 sources.extend(self.sources(problem, panels, options).iter().cloned());
+                if self.gate_up.cluster > 1 {
+                    sources.extend(cluster::sources(problem, panels, options.ue8m0, None));
+                }
             }
         }
         let mut seen = HashSet::new();

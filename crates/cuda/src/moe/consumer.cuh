@@ -1,16 +1,14 @@
-// The side of the ring that the math threads consume, in the kernel that has weights on wgmma's 64-row side.
+// What the main loops that have weights on wgmma's 64-row side share.
+//
+// They take a place in a ring, and a consumer, which knows where a stage's operands lie and holds a math thread's
+// addresses in registers:
+//   acquire(at), release(at)         wait for a stage, and free it;
+//   panel_of(at), scales_of(at)      the addresses of its weights, and of its tokens' scales;
+//   weights_of(at), tokens_of(at)    the descriptors' addresses of the warpgroup's weights, and of the tokens;
+//   block_scales(at)                 the scales of FP8 weights, by pass;
+//   share, scales_at                 the lane's part of a panel, and of the tokens' scales.
 #pragma once
-#include "feed.cuh"
-
-// A math thread's addresses, kept in registers so that the main loop need not work them out again.
-struct Consumer {
-  u32 warp, base = uniform(shared_base()), scales_at = held(lane_id() % 4 * 16);
-  Share share{warp};
-  Releaser release;
-
-  INLINE void acquire(const Ring& at) const { barrier_wait(base + FULL_AT + 8 * at.stage, at.phase); }
-  INLINE u32 scales_of(const Ring& at) const { return base + SCALES_AT + at.stage * SCALE_BYTES; }
-};
+#include "stage.cuh"
 
 // The scales of a lane's columns among WIDTH tokens, by accumulator.
 template <int WIDTH>
@@ -18,7 +16,7 @@ struct TokenScales {
   static constexpr int QUADS = (WIDTH + 15) / 16;
   float scales[4 * QUADS];
 
-  INLINE void load(const Consumer& consumer, u32 address) {
+  INLINE void load(const auto& consumer, u32 address) {
     UNROLLED_FOR (int quad = 0; quad < QUADS; quad++)
       spread(scales + 4 * quad, shared_address<float4>(address + consumer.scales_at)[4 * quad]);
   }
@@ -29,4 +27,10 @@ struct TokenScales {
 template <int WIDTH>
 INLINE float both_terms(const float* part, int i) {
   return TERMS == 1 ? part[i] : fmaf(part[WIDTH / 2 + i], 1 / SECOND_TERM_LIFT, part[i]);
+}
+
+// In the second GEMM a panel's two scales are those of the tile's halves, and a warpgroup's rows all lie in one.
+INLINE float2 scales_of_half(float2 both, u32 warp) {
+  const float own = warp / 4 ? both.y : both.x;
+  return {own, own};
 }

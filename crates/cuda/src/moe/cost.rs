@@ -2,11 +2,13 @@
 
 use tilehone_core::{BLOCK, Candidate, MoeProblem};
 
+use super::cluster;
 use super::config::{Config, Form, Pair};
 use super::scheme::Scheme;
 use super::workspace::Workspace;
 use crate::chip::{CLOCKS_PER_US, Chip};
 use crate::formats::Panels;
+use crate::gemm::overlapped;
 
 /// Clocks that one SM spends on a panel, for a tile of `rows` tokens. Decoding and promoting hardly hide behind the MMAs,
 /// whose accumulators take half of the registers' bandwidth.
@@ -27,8 +29,8 @@ fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
     let scheme = config.scheme(problem, Panels::fastest(problem.weights));
     let tokens = Workspace::new(chip, problem, scheme, config.tokens).chunk_tokens as f64;
     let shared = usize::from(problem.has_shared_expert());
-    let (experts, slots) = ((problem.expert - shared) as f64, tokens * (problem.topk - shared) as f64);
-    let touched = experts * (1.0 - (-slots / experts).exp());
+    let slots = tokens * (problem.topk - shared) as f64;
+    let touched = touched(problem, tokens);
     let panels = (problem.inter_dim.div_ceil(BLOCK) * problem.model_dim.div_ceil(BLOCK)) as f64 * 1.5;
     let panel_us = scheme.panels.bytes() as f64 / chip.bytes_per_us;
     let expert_us = |rows: f64| {
@@ -48,16 +50,44 @@ fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
     chunk * problem.token as f64 / tokens
 }
 
+/// The experts that `tokens` are expected to choose, apart from a shared one.
+fn touched(problem: &MoeProblem, tokens: f64) -> f64 {
+    let shared = usize::from(problem.has_shared_expert());
+    let (experts, topk) = ((problem.expert - shared) as f64, (problem.topk - shared) as f64);
+    experts * (1.0 - (1.0 - (topk / experts).min(1.0)).powf(tokens))
+}
+
+/// Clusters take the items in rounds. One SM can draw only about twice its share of the memory's bandwidth.
+fn cluster_cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
+    const LOADED_BYTES_PER_CLOCK: f64 = 40.0;
+    let (scheme, ranks) = (config.scheme(problem, Panels::fastest(problem.weights)), config.cluster);
+    let [[slices, blocks], [row_tiles, _]] = Panels::counts(problem.model_dim, problem.inter_dim);
+    let items = (touched(problem, problem.token as f64) + f64::from(problem.has_shared_expert())) * slices as f64;
+    let (clusters, bytes) = ((chip.resident(ranks) / ranks) as f64, scheme.panels.bytes() as f64);
+    let panel_us = panel_clocks(config, scheme, 1.0).max(bytes / LOADED_BYTES_PER_CLOCK) / CLOCKS_PER_US;
+    let busy = (blocks + row_tiles).div_ceil(ranks) as f64 * panel_us + 0.5;
+    let round_us = |items: f64| overlapped(busy, items * (blocks + row_tiles) as f64 * bytes / chip.bytes_per_us);
+    let whole_rounds = (items / clusters).ceil() - 1.0;
+    4.0 + whole_rounds * round_us(clusters) + round_us(items - whole_rounds * clusters)
+}
+
 pub fn candidates(chip: Chip, problem: &MoeProblem) -> Vec<Candidate> {
-    /// Within a libtype, what is predicted to take this many times the best one's time is not worth compiling.
+    /// Within a family, what is predicted to take this many times the best one's time is not worth compiling.
     const HOPELESS: f64 = 1.2;
     // No expert has more rows than there are tokens, unless one repeats within a token.
     let pairs = Pair::all().filter(|pair| pair.gate_up.tokens <= (2 * problem.token).max(16));
-    let candidate = |pair: Pair| Candidate { kernel: pair.kernel(), predicted_us: cost(chip, problem, &pair.gate_up) };
-    let all: Vec<_> = pairs.map(candidate).collect();
-    let is_hopeful = |this: &&Candidate| {
-        let mut rivals = all.iter().filter(|other| other.kernel.libtype == this.kernel.libtype);
-        rivals.all(|rival| this.predicted_us <= HOPELESS * rival.predicted_us)
+    let predicted = |Pair { gate_up: config, .. }| match config.cluster {
+        1 => Some(cost(chip, problem, &config)),
+        ranks => (cluster::ranks(problem, ranks) == Some(ranks)).then(|| cluster_cost(chip, problem, &config)),
     };
-    all.iter().filter(is_hopeful).cloned().collect()
+    let all: Vec<_> = pairs.filter_map(|pair| Some((pair, predicted(pair)?))).collect();
+    let family = |pair: &Pair| (pair.gate_up.libtype, pair.gate_up.cluster > 1);
+    let is_hopeful = |(pair, us): &&(Pair, f64)| {
+        let mut rivals = all.iter().filter(|(other, _)| family(other) == family(pair));
+        rivals.all(|(_, rival_us)| *us <= HOPELESS * rival_us)
+    };
+    all.iter()
+        .filter(is_hopeful)
+        .map(|&(pair, predicted_us)| Candidate { kernel: pair.kernel(), predicted_us })
+        .collect()
 }

@@ -7,24 +7,22 @@
 #include "consumer.cuh"
 
 // A lane's weights on their way to the MMAs, in units of STEPS.
-template <int WIDTH, int STEPS>
+template <int WIDTH, int STEPS, class Consumer>
 struct Decoder {
   static constexpr int UNITS = (WIDE ? 8 : 4) / STEPS;  // per pass and block
   const Consumer& consumer;
   Codes codes{consumer.share};
   u32 fragments[STEPS][4];
 
-  INLINE void load(const Ring& at, int pass) {
-    codes.load(shared_address<u8>(consumer.base + PANELS_AT + at.stage * PANEL_BYTES), pass);
-  }
+  INLINE void load(const auto& at, int pass) { codes.load(shared_address<u8>(consumer.panel_of(at)), pass); }
   INLINE void decode(int unit) {
     UNROLLED_FOR (int i = 0; i < STEPS; i++) {
       WIDE ? codes.wide(MMA_TYPE, fragments[i], unit * STEPS + i) : codes.narrow(fragments[i], unit * STEPS + i);
       UNROLLED_FOR (int r = 0; r < 4; r++) asm volatile("" : "+r"(fragments[i][r])::"memory");
     }
   }
-  INLINE void multiply(float* d, const Ring& at, int unit, bool adds) const {
-    const u32 tokens = consumer.base / 16 + (TOKENS_AT + at.stage * TOKEN_BYTES) / 16;
+  INLINE void multiply(float* d, const auto& at, int unit, bool adds) const {
+    const u32 tokens = consumer.tokens_of(at);
     if (!adds) pin<TERMS * WIDTH / 2>(d);
     wgmma_fence();
     UNROLLED_FOR (int i = 0; i < STEPS; i++) {
@@ -39,9 +37,9 @@ struct Decoder {
 };
 
 // 16-bit MMAs accumulate in f32, and need no scales.
-template <int WIDTH>
+template <int WIDTH, class Consumer, class Ring>
 INLINE void multiply_wide(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks) {
-  Decoder<WIDTH, 4> decoder{consumer};
+  Decoder<WIDTH, 4, Consumer> decoder{consumer};
   consumer.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
   ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
     const Ring next = after(ring, left > 1);
@@ -60,10 +58,10 @@ INLINE void multiply_wide(Totals& total, const Consumer& consumer, Ring& ring, u
 }
 
 // FP8 MMAs accumulate in fewer bits than f32, so each block is multiplied apart and then added, with its scales.
-template <int WIDTH>
+template <int WIDTH, class Consumer, class Ring>
 INLINE void multiply_scaled(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks) {
   constexpr bool ROOMY = TERMS * WIDTH <= 16;  // registers can hold both passes' next codes
-  Decoder<WIDTH, 4> decoder{consumer};
+  Decoder<WIDTH, 4, Consumer> decoder{consumer};
   consumer.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
   if (ROOMY) decoder.load(ring, 1);
   ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
@@ -91,9 +89,9 @@ INLINE void multiply_scaled(Totals& total, const Consumer& consumer, Ring& ring,
 }
 
 // With one scale per token, two blocks go into each sum. An odd one goes first, alone.
-template <int WIDTH>
-INLINE void multiply_row_scaled(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks, u32 slot) {
-  Decoder<WIDTH, (WIDTH <= 112 ? 4 : 2)> decoder{consumer};  // as registers allow
+template <int WIDTH, class Consumer, class Ring>
+INLINE void multiply_row_scaled(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks, u32 row_scales) {
+  Decoder<WIDTH, (WIDTH <= 112 ? 4 : 2), Consumer> decoder{consumer};  // as registers allow
   constexpr int UNITS = decoder.UNITS;
   if (blocks % 2) {
     consumer.acquire(ring);
@@ -138,7 +136,7 @@ INLINE void multiply_row_scaled(Totals& total, const Consumer& consumer, Ring& r
   }
   UNROLLED_FOR (int first = 0; first < WIDTH / 2; first += 8) {
     TokenScales<16> scales;
-    scales.load(consumer, slot + ROW_SCALES_AT + 8 * first);
+    scales.load(consumer, row_scales + 8 * first);
     UNROLLED_FOR (int i = 0; i < 16; i++) total[i / 8][first + i % 8] *= scales[i % 8];
   }
 }

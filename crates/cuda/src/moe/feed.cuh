@@ -1,8 +1,8 @@
 // The frame of a MoE GEMM on Hopper: one persistent CTA per SM, whose last four warps feed the first eight.
 // The kernel that includes this supplies `multiply`.
 //
-// Macros   Those of the headers; STAGES; ROW_SCALES, for tokens with one scale per row (see rescale.cu);
-//          STAGING_BYTES, shared memory for results on their way out.
+// Macros   Those of the headers; ROW_SCALES, for tokens with one scale per row (see rescale.cu); STAGING_BYTES, shared
+//          memory for results on their way out.
 // Warps    0-7 multiply and finish. 8 takes items and loads their weights. In the first GEMM, 9 and 10 gather their
 //          tokens, and 11 passes their arrival on, through the fence that ordinary copies need before wgmma reads
 //          them. In the second, 9 loads the intermediate by bulk copies.

@@ -1,40 +1,16 @@
 // What a MoE GEMM's 256 math threads do with an item's sums: add its parts, activate, requantise and store.
 //
-// Macros   GELU, GELU_TANH or SITU, in place of the plain sigmoid forms; UE8M0, to round gate, up and SiLU to bf16;
-//          DOWEIGHT, to apply routing weights: in stage 1 before the bias, and in stage 2 after it.
+// Macros   Those of totals.cuh; DOWEIGHT, to apply routing weights: in stage 1 before the bias, and in stage 2 after
+// it.
 #pragma once
-#include "decoder.cuh"
 #include "rows.cuh"
 #include "schedule.cuh"
 #include "tokens.cuh"
-
-constexpr int ACC = TOKENS / 2, MATH_THREADS = 256, MATH_BARRIER = 1;
-using Totals = float[2][ACC];
+#include "totals.cuh"
 
 // The intermediate crosses the warps through two buffers of up to 32 tokens. The pitch keeps the banks apart.
 constexpr u32 ROUND = TOKENS < 32 ? TOKENS : 32, EXCHANGE_PITCH = 272, EXCHANGE_BYTES = ROUND * EXCHANGE_PITCH;
 constexpr u32 ARRIVED_AT = STAGE == 1 ? 2 * EXCHANGE_BYTES : 0, FINISH_BYTES = SPLITS_K ? ARRIVED_AT + 16 : 0;
-
-// A value as vLLM would store it between two of its kernels, if its roundings are asked for.
-INLINE float as_stored(float value) { return UE8M0 ? __uint_as_float(pack_pair(BF16, 0, value)) : value; }
-
-// The value, eased into the range from -bound to bound.
-INLINE float soft_cap(float value, float bound) {
-  asm("tanh.approx.f32 %0, %1;" : "=f"(value) : "f"(__fdividef(value, bound)));
-  return bound * value;
-}
-
-INLINE float activate(const Args& args, float gate, float up) {
-  gate = as_stored(gate), up = as_stored(up);
-  gate = min_or_nan(gate, args.limit), up = max_or_nan(min_or_nan(up, args.limit), -args.limit);
-  if (GELU) return 0.5f * gate * (1 + erff(gate * 0.70710678f)) * up;
-  // Flushing subnormals changes only sigmoids below 2^-126, and halves the instructions.
-  float sigmoid = -1.44269504f * args.alpha * gate;
-  if (GELU_TANH) sigmoid *= fmaf(0.044715f * gate, gate, 1);
-  asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3f800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
-  if (SITU) return soft_cap(gate, args.beta) * sigmoid * soft_cap(up, args.linear_beta);
-  return as_stored(gate * sigmoid) * (up + args.up_offset);
-}
 
 // Leaves this CTA's part in memory. The last to arrive adds all parts in their order, and gets true.
 // `rows` bounds the accumulators in use, four to every 8.
@@ -79,18 +55,9 @@ INLINE bool add_parts(const Args& args, const Item& item, Totals& total, u32 row
   return true;
 }
 
-INLINE float4 affine(float4 sums, float4 factor, float4 bias) {
-  return {fmaf(sums.x, factor.x, bias.x), fmaf(sums.y, factor.y, bias.y), fmaf(sums.z, factor.z, bias.z),
-          fmaf(sums.w, factor.w, bias.w)};
-}
 // Applies a routing weight, if this kernel is to apply them at the point that belongs to `stage`.
 INLINE float4 weighted(int stage, float4 sums, float weight) {
-  return DOWEIGHT && STAGE == stage ? make_float4(sums.x * weight, sums.y * weight, sums.z * weight, sums.w * weight)
-                                    : sums;
-}
-// The intermediate of two neighbouring columns, in the operator's type, from {gate, gate, up, up}.
-INLINE u32 activate_pair(const Args& args, float4 z) {
-  return pack_pair(DTYPE, activate(args, z.x, z.z), activate(args, z.y, z.w));
+  return DOWEIGHT && STAGE == stage ? times(sums, weight) : sums;
 }
 INLINE float routing_weight(const Args& args, const Item& item, u32 token) {
   return DOWEIGHT ? args.weight_of_row[item.tile.first_row + min(token, item.tile.rows - 1)] : 1.f;
@@ -116,17 +83,11 @@ INLINE float4 biases(const Args& args, const Item& item, u32 index) {
   return args.bias ? reinterpret_cast<const float4*>(args.bias)[item.slab(args) * 64 + index] : float4{};
 }
 
-// Finishes sums whose columns are tokens: total[pass][4j + 2h + e] of lane 4g + q is row (pass, h) of panel.cuh for
-// token 8j + 2q + e. Columns past the tile's rows hold anything, and are never stored. Owns FINISH_BYTES of shared
-// memory at AT.
+// Finishes sums whose columns are tokens. Columns past the tile's rows hold anything, and are never stored. Owns
+// FINISH_BYTES of shared memory at AT.
 template <u32 AT>
 class Finisher {
   u32 buffer = 0;
-
-  static INLINE float4 four_rows(const Totals& total, int column) {
-    const int i = column / 2 * 4 + column % 2;
-    return make_float4(total[0][i], total[0][i + 2], total[1][i], total[1][i + 2]);
-  }
 
   // Activates, rounds to the operator's type as the reference does, and quantises: an item is one block of each row.
   INLINE void store_intermediate(const Args& args, const Item& item, u32 warp, const Totals& total, float4 factor,
@@ -170,8 +131,7 @@ class Finisher {
   INLINE void finish(const Args& args, const Item& item, u32 warp, Totals& total, float4 factor) {
     if (SPLITS_K && uniform(item.parts) > 1 && !add_parts(args, item, total, uniform(item.tile.rows), AT)) return;
     const float4 bias = biases(args, item, threadIdx.x / 4);
-    if (WIDE && shortfall(MMA_TYPE) > 1)
-      UNROLLED_FOR (int i = 0; i < 2 * ACC; i++) total[i % 2][i / 2] *= shortfall(MMA_TYPE);
+    make_up_shortfall(total);
     if constexpr (STAGE == 1) store_intermediate(args, item, warp, total, factor, bias);
     else store_results(args, item, total, factor, bias);
   }

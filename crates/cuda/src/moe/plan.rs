@@ -2,14 +2,15 @@
 
 use std::ops::Range;
 
-use tilehone_core::{Activation, Args, ExpertFilter, MoeProblem, MoeSpec, Plan, Result, Stages, Stream};
+use tilehone_core::{Args, ExpertFilter, MoeArgs, MoeProblem, MoeSpec, Plan, Result, Stages, Stream};
 
-use super::args::{CombineArgs, Filter, GemmArgs, PrepareArgs, RescaleArgs, RowMask, UnmaskArgs};
+use super::args::{CombineArgs, Filter, Gating, GemmArgs, PrepareArgs, RescaleArgs, RowMask, UnmaskArgs};
 use super::config::{Options, Pair, weighing_stage};
 use super::pack::{self, Matrix};
 use super::workspace::{MOST_SORTERS, Workspace};
 use crate::chip::Arch;
 use crate::formats::Panels;
+use crate::route;
 use crate::runtime::{Context, Function, Geometry, Pointer};
 
 /// Slots that one CTA of the sort places, unless that would take more than `MOST_SORTERS`.
@@ -22,6 +23,15 @@ const FETCHED_BYTES: usize = 14 << 20;
 
 /// CTAs for each SM that share out the rows of a masked call, whose number only the device knows.
 const MASKED_CTAS: usize = 4;
+
+/// What a call gives as `topk_ids` and `topk_weight`, which may be counts, or logits and a bias.
+pub fn routing_of<'a>(context: &Context, spec: &MoeSpec, args: &MoeArgs<'a>) -> Result<(Pointer<'a>, Pointer<'a>)> {
+    let (ids, align, weights) = match spec.router {
+        Some(router) => ("logits", router.dtype.bytes(), "bias"),
+        None => (if spec.capacity.is_some() { "counts" } else { "topk_ids" }, 4, "topk_weight"),
+    };
+    Ok((context.pointer(ids, args.topk_ids, align)?, context.pointer(weights, args.topk_weight, 4)?))
+}
 
 /// One chunk's sizes, and its part of the operands.
 #[derive(Clone, Copy)]
@@ -57,6 +67,7 @@ pub struct MoePlan {
     tile_rows: usize,
     granule: usize,
     workspace: Workspace,
+    route: Option<Function>,
     prepare: Function,
     rescale: Option<Function>,
     gate_up: Gemm,
@@ -79,6 +90,7 @@ impl MoePlan {
             tile_rows,
             granule: pair.gate_up.granule(scheme),
             workspace: at,
+            route: spec.router.map(|router| route::load(context, &router)).transpose()?,
             prepare: small(&sources.prepare)?,
             rescale: sources.rescale.as_ref().map(small).transpose()?,
             gate_up: Gemm {
@@ -193,13 +205,7 @@ impl MoePlan {
 
     /// Multiplies these tiles of each expert's weight rows, as the chunk's `nth` GEMM launch.
     fn multiply(&self, stream: Stream, chunk: &Chunk<'_>, gemm: &Gemm, tiles: Range<usize>, nth: usize) -> Result<()> {
-        let (problem, at, base, matrix) = (&self.spec.problem, &self.workspace, chunk.workspace, &gemm.matrix);
-        let (alpha, up_offset) = match problem.activation {
-            Activation::Swiglu => (1.702, 1.0),
-            Activation::GeluTanh => (1.595_769, 0.0),
-            Activation::Silu | Activation::Gelu | Activation::Situv2 => (1.0, 0.0),
-        };
-        let [beta, linear_beta] = self.spec.betas;
+        let (at, base, matrix) = (&self.workspace, chunk.workspace, &gemm.matrix);
         let [panels, factors, bias] = matrix.tile_bytes.map(|bytes| chunk.weights.at(tiles.start * bytes));
         let [tokens, token_scales] = gemm.input.map(|offset| base.at(offset));
         let args = GemmArgs {
@@ -219,11 +225,7 @@ impl MoePlan {
             tickets: base.at(at.tickets(nth)),
             row_tiles: tiles.len(),
             blocks: matrix.blocks,
-            limit: self.spec.limit(),
-            alpha,
-            up_offset,
-            beta,
-            linear_beta,
+            gating: Gating::of(&self.spec),
             expert_tiles: matrix.row_tiles,
             plane_rows: chunk.slots,
         };
@@ -287,30 +289,47 @@ impl Plan for MoePlan {
     }
 
     fn run(&self, stream: Stream, args: Args<'_>) -> Result<()> {
-        let Args::Moe(args, x_scale, stages) = &args else { return Err(args.mismatch()) };
+        let Args::Moe(args, of_tokens, stages) = &args else { return Err(args.mismatch()) };
         let (context, problem, chunk_tokens) = (self.context, &self.spec.problem, self.workspace.chunk_tokens);
-        self.spec.check(args, *x_scale, context.place(), self.workspace.bytes)?;
+        self.spec.check(args, *of_tokens, context.place(), self.workspace.bytes)?;
         let filter_name = if matches!(self.spec.filter, ExpertFilter::Mask(_)) { "expert_mask" } else { "expert_map" };
-        let (ids, is_masked) = (|name| context.pointer(name, args.topk_ids, 4), self.spec.capacity.is_some());
-        let (topk_ids, counts) =
-            if is_masked { (Pointer::NULL, ids("counts")?) } else { (ids("topk_ids")?, Pointer::NULL) };
+        let (x_scale, padding) = if self.spec.router.is_some() { (None, *of_tokens) } else { (*of_tokens, None) };
+        let (ids, weights) = routing_of(context, &self.spec, args)?;
+        let workspace = context.pointer("workspace", args.workspace.as_mem(), 16)?;
         for first in (0..self.spec.rows()).step_by(chunk_tokens) {
-            let (values_at, slots_at) =
-                (first * problem.model_dim, if is_masked { 0 } else { first * problem.topk * 4 });
+            let (values_at, slots_at) = (first * problem.model_dim, first * problem.topk * 4);
             let (tokens, capacity) = (chunk_tokens.min(self.spec.rows() - first), self.spec.capacity.unwrap_or(0));
+            let (counts, topk_ids, topk_weight) = match self.spec.router {
+                Some(_) => (Pointer::NULL, workspace.at(self.workspace.ids), workspace.at(self.workspace.weights)),
+                None if self.spec.capacity.is_some() => (ids, Pointer::NULL, Pointer::NULL),
+                None => (Pointer::NULL, ids.at(slots_at), weights.at(slots_at)),
+            };
             let chunk = Chunk {
                 tokens,
                 slots: tokens * problem.topk,
                 x: context.pointer("x", args.x, 16)?.at(values_at * if x_scale.is_some() { 1 } else { 2 }),
-                x_scales: context.pointer("x_scale", *x_scale, 4)?,
+                x_scales: context.pointer("x_scale", x_scale, 4)?,
                 mask: RowMask { counts, capacity, first_token: first, token_count: tokens, padding: 0 },
-                topk_weight: context.pointer("topk_weight", args.topk_weight, 4)?.at(slots_at),
-                topk_ids: topk_ids.at(slots_at),
+                topk_weight,
+                topk_ids,
                 out: context.pointer("out", args.out.as_mem(), 16)?.at(2 * values_at),
                 filter: context.pointer(filter_name, args.filter, 4)?,
                 weights: context.pointer("packed", args.weights, 16)?,
-                workspace: context.pointer("workspace", args.workspace.as_mem(), 16)?,
+                workspace,
             };
+            if let Some((kernel, router)) = self.route.zip(self.spec.router) {
+                let (logits, scale) = (ids.at(first * router.row_bytes()), router.scale);
+                let args = route::Args {
+                    logits,
+                    bias: weights,
+                    padding: context.pointer("padding", padding.map(|rows| rows.slice(first..first + tokens)), 1)?,
+                    weights: topk_weight,
+                    ids: topk_ids,
+                    token_count: tokens,
+                    scale,
+                };
+                route::launch(kernel, stream, &args)?;
+            }
             self.run_chunk(stream, &chunk, *stages)?;
         }
         Ok(())

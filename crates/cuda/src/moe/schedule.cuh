@@ -28,10 +28,9 @@ struct Args {
   float* out_scales;
   float4* partials;
   u32 *counters, *tickets;
-  u32 row_tiles, blocks;          // tiles of weight rows that this launch takes from each expert, and K blocks
-  float limit, alpha, up_offset;  // of gate * sigmoid(alpha * gate) * (up + up_offset)
-  float beta, linear_beta;        // of Situv2
-  u32 expert_tiles;               // all the tiles that an expert has
+  u32 row_tiles, blocks;  // tiles of weight rows that this launch takes from each expert, and K blocks
+  float limit, alpha, up_offset, beta, linear_beta;  // see totals.cuh
+  u32 expert_tiles;                                  // all the tiles that an expert has
   u32 plane_rows;
 };
 

@@ -29,6 +29,9 @@ pub struct Workspace {
     pub parts: usize,
     pub sorter_counts: usize,
     pub tiles: usize,
+    /// The routing of a call that brings logits.
+    pub ids: usize,
+    pub weights: usize,
     pub token_of_row: usize,
     pub weight_of_row: usize,
     pub row_of_slot: usize,
@@ -47,7 +50,7 @@ impl Workspace {
         let [[_, model_blocks], [row_tiles, inter_blocks]] = Panels::counts(problem.model_dim, problem.inter_dim);
         let block_bytes = scheme.block_bytes();
         let most_tokens = |slice_tiles: usize| {
-            let kept_bytes = problem.topk * (inter_blocks * (block_bytes + 4) + 16);
+            let kept_bytes = problem.topk * (inter_blocks * (block_bytes + 4) + 24);
             let passing_bytes = (problem.topk * slice_tiles * 2 * Panels::ROWS).max(model_blocks * (block_bytes + 4));
             (LIMIT / (kept_bytes + passing_bytes)).min(MOST_SLOTS / problem.topk)
         };
@@ -65,7 +68,7 @@ impl Workspace {
         let (tile_count, counters) = (regions.take(4), regions.take(4 * (parts + MOST_GEMMS)));
         let sorter_counts = regions.take(4 * MOST_SORTERS * problem.expert);
         let tiles = regions.take(16 * (slots / tile_rows + problem.expert));
-        let [token_of_row, weight_of_row, row_of_slot] = [(); 3].map(|()| regions.take(4 * slots));
+        let [ids, weights, token_of_row, weight_of_row, row_of_slot] = [(); 5].map(|()| regions.take(4 * slots));
         let intermediate = regions.take(slots * inter_blocks * block_bytes);
         let intermediate_scales = regions.take(slots * inter_blocks * 4);
         let partials = regions.take(parts * Panels::ROWS * tile_rows * 4);
@@ -81,6 +84,8 @@ impl Workspace {
             parts,
             sorter_counts,
             tiles,
+            ids,
+            weights,
             token_of_row,
             weight_of_row,
             row_of_slot,

@@ -90,6 +90,20 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+type Attributes = [sys::CUlaunchAttribute; 2];
+
+/// The overlap with the previous kernel, and then the cluster.
+fn attributes(geometry: &Geometry) -> Attributes {
+    let mut attributes =
+        [Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION]
+            .map(|id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } });
+    attributes[0].value.programmaticStreamSerializationAllowed = 1;
+    attributes[1].value.clusterDim.x = geometry.cluster as u32;
+    attributes[1].value.clusterDim.y = 1;
+    attributes[1].value.clusterDim.z = 1;
+    attributes
+}
+
 impl Function {
     /// Asks for the split of L1 and shared memory that the big kernels use. An SM must drain to change it, so a small
     /// kernel with another split could not run beside its neighbours in a chain.
@@ -98,6 +112,33 @@ impl Function {
         let _current = self.context.enter()?;
         // SAFETY: the function's module is never unloaded.
         unsafe { call!(cuFuncSetAttribute(self.raw as sys::CUfunction, carveout, 100)) }.map(|()| self)
+    }
+
+    /// How many clusters of this geometry the card can hold at once. That depends on how its SMs are grouped.
+    pub fn resident_clusters(self, geometry: &Geometry) -> Result<usize> {
+        let (mut attributes, mut clusters) = (attributes(geometry), 0);
+        let config = self.config(Stream::DEFAULT, geometry, &mut attributes);
+        // SAFETY: the function's module is never unloaded, and the attributes outlive the call.
+        self.context.despite_capture(|| unsafe {
+            call!(cuOccupancyMaxActiveClusters(&mut clusters, self.raw as sys::CUfunction, &config))
+        })?;
+        Ok(clusters as usize)
+    }
+
+    /// The result points to `attributes`.
+    fn config(self, stream: Stream, geometry: &Geometry, attributes: &mut Attributes) -> sys::CUlaunchConfig {
+        sys::CUlaunchConfig {
+            gridDimX: geometry.grid[0] as u32,
+            gridDimY: geometry.grid[1] as u32,
+            gridDimZ: 1,
+            blockDimX: geometry.threads as u32,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: geometry.shared_bytes as u32,
+            hStream: handle(stream),
+            attrs: attributes.as_mut_ptr(),
+            numAttrs: u32::from(self.context.chip.arch.0 >= 90) + u32::from(geometry.cluster > 1),
+        }
     }
 
     /// Enqueues the kernel, which from sm_90 on may start before the previous one ends.
@@ -113,26 +154,8 @@ impl Function {
         }
         parameters[maps.len()] = ptr::from_ref(args).cast_mut().cast();
 
-        let mut attributes =
-            [Id::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, Id::CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION].map(
-                |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } },
-            );
-        attributes[0].value.programmaticStreamSerializationAllowed = 1;
-        attributes[1].value.clusterDim.x = geometry.cluster as u32;
-        attributes[1].value.clusterDim.y = 1;
-        attributes[1].value.clusterDim.z = 1;
-        let config = sys::CUlaunchConfig {
-            gridDimX: geometry.grid[0] as u32,
-            gridDimY: geometry.grid[1] as u32,
-            gridDimZ: 1,
-            blockDimX: geometry.threads as u32,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: geometry.shared_bytes as u32,
-            hStream: handle(stream),
-            attrs: attributes.as_mut_ptr(),
-            numAttrs: u32::from(self.context.chip.arch.0 >= 90) + u32::from(geometry.cluster > 1),
-        };
+        let mut attributes = attributes(geometry);
+        let config = self.config(stream, geometry, &mut attributes);
         let _current = self.context.enter()?;
         // SAFETY: the kernel has asserted the layout of these arguments, which the driver copies before it returns. Every
         // pointer in them lies within an operand, which outlives the work as the contract of `Stream` demands.

@@ -5,7 +5,7 @@ use std::env;
 use std::sync::{LazyLock, Once};
 
 use sha2::{Digest, Sha256};
-use tilehone_core::{ActivationFormat, Dtype, Element, Error, Result, Scale, WeightFormat};
+use tilehone_core::{ActivationFormat, Dtype, Element, Error, Result, Scale, Score, WeightFormat};
 
 use super::args::{Declaration, Field, declare_enum};
 use super::cache::Cache;
@@ -32,6 +32,7 @@ static ENUMS: LazyLock<String> = LazyLock::new(|| {
         declare_enum("Element", "CODE_", &Element::ALL),
         declare_enum("Scale", "SCALE_", &Scale::ALL),
         declare_enum("Activations", "AS_", &ActivationFormat::ALL),
+        declare_enum("Score", "BY_", &Score::ALL),
         format!("constexpr int ELEMENT_COUNT = {}, SCALE_COUNT = {};\n", Element::ALL.len(), Scale::ALL.len()),
     ]
     .concat()
@@ -52,6 +53,7 @@ static HEADERS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         "gemm" / "tile_walk.cuh",
         "gemm" / "tile_load.cuh",
         "gemm" / "tile_store.cuh",
+        "route" / "choose.cuh",
     ]);
     headers.extend_from_slice(crate::moe::HEADERS);
     headers.push(("wgmma_widths.cuh", WGMMA_WIDTHS.as_str()));

@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use tilehone_core::{
-    Activation, ActivationFormat, Dtype, ExpertLayout, ExpertShape, Holds, Libtype, MoeProblem, MoeSpec, Variant,
-    WeightFormat,
+    Activation, ActivationFormat, Dtype, ExpertLayout, ExpertShape, Holds, Libtype, MoeProblem, MoeSpec, Router, Score,
+    Variant, WeightFormat,
 };
 
 use super::compile::assert_clean;
@@ -13,7 +13,8 @@ use super::{chip, schemes};
 use crate::chip::{Arch, SHARED_LIMIT};
 use crate::formats::Panels;
 use crate::moe::workspace::Workspace;
-use crate::moe::{self as fused, Options, Pair, pack};
+use crate::moe::{self as fused, Options, Pair, cluster, pack};
+use crate::route;
 use crate::runtime::Source;
 
 pub fn moe_sources(pair: Pair, problem: MoeProblem) -> Vec<Source> {
@@ -28,6 +29,10 @@ fn with_options(problem: MoeProblem) -> MoeProblem {
 /// Every scheme, in every form that packing can choose.
 fn forms() -> impl Iterator<Item = (MoeProblem, Panels)> {
     schemes().into_iter().flat_map(|problem| Panels::all(problem.weights).map(move |panels| (problem, panels)))
+}
+
+fn chains() -> impl Iterator<Item = Pair> {
+    Pair::all().filter(|pair| pair.gate_up.cluster == 1)
 }
 
 fn pair(libtype: Libtype, tokens: usize) -> Pair {
@@ -54,7 +59,7 @@ fn the_kernels_that_weigh_fp16_results_or_take_ue8m0_scales_compile_cleanly() {
         let weighing = pair.sources(&MoeProblem { dtype: Dtype::F16, ..problem }, in_fp16, Options::default());
         rounding.into_iter().flat_map(|sources| [sources.prepare, sources.gate_up]).chain([weighing.down])
     };
-    let of_scheme = |problem| Pair::all().flat_map(move |pair| of_problem(pair, problem));
+    let of_scheme = |problem| chains().flat_map(move |pair| of_problem(pair, problem));
     assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));
 }
 
@@ -66,6 +71,34 @@ fn the_kernels_for_masked_and_quantised_tokens_compile_cleanly() {
         [sources.prepare, sources.combine]
     };
     assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));
+}
+
+/// The routers of Qwen3, Kimi K2.5, DeepSeek-V3 and V4, and the largest and a ragged one.
+fn routers() -> [Router; 6] {
+    let sigmoid = |experts, topk| Router { score: Score::Sigmoid, biased: true, ..Router::new(experts, topk) };
+    [
+        Router { dtype: Dtype::Bf16, ..Router::new(128, 8) },
+        sigmoid(384, 8),
+        Router { groups: 8, topk_groups: 4, ..sigmoid(256, 8) },
+        Router { score: Score::SqrtSoftplus, ..sigmoid(384, 6) },
+        sigmoid(1024, 32),
+        Router { groups: 5, topk_groups: 2, dtype: Dtype::F16, renormalize: false, ..Router::new(70, 3) },
+    ]
+}
+
+#[test]
+fn the_kernels_for_few_tokens_compile_cleanly() {
+    let alone = forms().map(|(problem, panels)| cluster::sources(&problem, panels, false, None));
+    let routed = routers()
+        .into_iter()
+        .zip(schemes())
+        .map(|(router, problem)| cluster::sources(&problem, Panels::fastest(problem.weights), false, Some(&router)));
+    assert_clean(Arch::HOPPER, alone.chain(routed).flatten());
+}
+
+#[test]
+fn routing_compiles_cleanly() {
+    [Arch::HOPPER, Arch(80)].into_iter().for_each(|arch| assert_clean(arch, routers().iter().map(route::source)));
 }
 
 #[test]
@@ -101,7 +134,7 @@ fn every_ring_fits_shared_memory() {
 #[test]
 fn only_bf16_tokens_in_small_tiles_of_weights_that_become_e4m3_go_in_two_terms() {
     let terms = |problem: &MoeProblem, panels| {
-        Pair::all().map(|pair| pair.gate_up.scheme(problem, panels).terms()).collect::<Vec<_>>()
+        chains().map(|pair| pair.gate_up.scheme(problem, panels).terms()).collect::<Vec<_>>()
     };
     for (problem, panels) in forms() {
         let in_e4m3 = panels.is_folded() || problem.weights == WeightFormat::Fp8Channel;

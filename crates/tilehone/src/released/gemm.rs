@@ -60,6 +60,13 @@ impl GemmInput {
     pub const fn column_major(problem: &GemmProblem) -> Self {
         Self::Quantized { scale_strides: [1, problem.m.next_multiple_of(4)] }
     }
+
+    pub(crate) const fn general(self) -> general::GemmInput {
+        match self {
+            Self::Quantized { scale_strides } => general::GemmInput::Quantized { scale_strides },
+            Self::Values(dtype) => general::GemmInput::Values(dtype),
+        }
+    }
 }
 
 /// All that a GEMM plan depends on.
@@ -100,13 +107,9 @@ impl GemmSpec {
 
     pub(super) const fn general(&self) -> general::GemmSpec {
         let Self { problem, input, out, bias, constant_weights } = *self;
-        let input = match input {
-            GemmInput::Quantized { scale_strides } => general::GemmInput::Quantized { scale_strides },
-            GemmInput::Values(dtype) => general::GemmInput::Values(dtype),
-        };
         general::GemmSpec {
             problem: problem.general(),
-            input,
+            input: input.general(),
             out,
             bias,
             constant_weights,

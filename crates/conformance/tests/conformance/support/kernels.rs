@@ -1,9 +1,9 @@
 //! Which kernels a case runs on.
 
 use rayon::prelude::*;
-use tilehone_core::{Kernel, Problem, Role, WeightFormat};
+use tilehone_core::{Entry, Kernel, Problem, Role, WeightFormat};
 
-use super::device;
+use super::{device, on_cpu};
 
 /// Token counts whose candidates join a sweep.
 const SWEPT_TOKENS: [usize; 10] = [48, 8, 16, 32, 64, 128, 256, 512, 1024, 16384];
@@ -35,6 +35,18 @@ pub fn spread(problem: &Problem, most: usize) -> Vec<Kernel> {
         }
     }
     chosen
+}
+
+/// The [`spread`] of one, and every MoE of the registry whose tiles have eight rows on a GPU.
+pub fn for_few_tokens(problem: &Problem) -> Vec<Kernel> {
+    let entries = device().catalog().entries().iter().filter(|entry| device().available(entry.libtype).is_ok());
+    let firsts = entries.filter(|entry| entry.role == Role::MoeStage1 && entry.block_m == 8 && !on_cpu());
+    let kernel = |Entry { libtype, name, .. }: &Entry| Kernel {
+        libtype: *libtype,
+        name: name.clone(),
+        name2: Some(name.replace("moe1", "moe2")),
+    };
+    firsts.map(kernel).chain(spread(problem, 1)).collect()
 }
 
 /// The [`spread`] of two, and every ninth GEMM of the registry that fits. Neighbours differ mostly in what is not

@@ -269,7 +269,8 @@ pub fn integers(bytes: &[u8]) -> Vec<i32> {
 
 impl fmt::Display for Moe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let MoeSpec { problem: p, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity } = self.spec;
+        let MoeSpec { problem: p, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity, .. } =
+            self.spec;
         write!(f, "t={} ({},{},{},{}) ", p.token, p.model_dim, p.inter_dim, p.expert, p.topk)?;
         write!(f, "w={:?} a={:?} {:?} {:?}", p.weights, p.activations, p.dtype, p.activation)?;
         if p.weights == WeightFormat::Int4 {

@@ -7,7 +7,7 @@ mod weights;
 pub use self::problem::{Activation, MAX_TOPK, MoeProblem};
 pub use self::weights::{ExpertLayout, ExpertShape, ExpertWeights, Holds, MAX_EXPERTS, TensorShape};
 use super::operator::{MAX_AXIS, check_axis, presence};
-use crate::{ActivationFormat, BLOCK, Dtype, Error, Mem, MemMut, Place, QuantScheme, Result};
+use crate::{ActivationFormat, BLOCK, Dtype, Error, Mem, MemMut, Place, QuantScheme, Result, Router};
 
 /// The most experts over all ranks.
 const MAX_GLOBAL_EXPERTS: usize = 4096;
@@ -47,6 +47,9 @@ pub struct MoeSpec {
     /// rows that each has, clamped to the capacity. Rows past those are neither read nor written, and `topk_weight` is
     /// empty. The problem has a `topk` of 1, and its `token` is the rows expected in all, which only chooses the kernel.
     pub capacity: Option<usize>,
+    /// Set for a call that routes its tokens itself. Its `topk_ids` is the logits, and its `topk_weight` is the bias, or
+    /// else empty. The bits are those of a call that is given what [`Backend::route`](crate::Backend::route) writes.
+    pub router: Option<Router>,
 }
 
 /// A MoE's operands, all contiguous and row-major.
@@ -74,8 +77,18 @@ impl MoeSpec {
 
     /// The call with no option, which is the one that the tuner times.
     pub const fn timed(problem: MoeProblem, layout: ExpertLayout) -> Self {
-        let (filter, betas) = (ExpertFilter::None, Self::BETAS);
-        Self { problem, layout, filter, swiglu_limit: None, ue8m0: false, betas, x_scale_strides: None, capacity: None }
+        let (filter, betas, x_scale_strides, capacity) = (ExpertFilter::None, Self::BETAS, None, None);
+        Self {
+            problem,
+            layout,
+            filter,
+            swiglu_limit: None,
+            ue8m0: false,
+            betas,
+            x_scale_strides,
+            capacity,
+            router: None,
+        }
     }
 
     /// The rows of `x` and of `out`.
@@ -148,6 +161,14 @@ impl MoeSpec {
                 ));
             }
         }
+        if let Some(router) = self.router {
+            router.validate()?;
+            if router.topk != self.problem.topk || self.capacity.is_some() || self.x_scale_strides.is_some() {
+                return Err(Error::Unsupported(
+                    "a call that routes has its router's topk, 16-bit tokens and no counts".into(),
+                ));
+            }
+        }
         match self.filter {
             ExpertFilter::None => Ok(()),
             ExpertFilter::Mask(len) | ExpertFilter::Map(len) => {
@@ -160,12 +181,12 @@ impl MoeSpec {
     pub fn check(
         &self,
         args: &MoeArgs<'_>,
-        x_scale: Option<Mem<'_>>,
+        of_tokens: Option<Mem<'_>>,
         place: Place,
         workspace_bytes: usize,
     ) -> Result<()> {
         let (MoeProblem { model_dim, expert, topk, dtype, .. }, token) = (self.problem, self.rows());
-        match (self.x_scale_strides, x_scale) {
+        match (self.x_scale_strides, of_tokens.filter(|_| self.router.is_none())) {
             (Some(_), Some(scale)) => {
                 args.x.expect("x", place, token * model_dim)?;
                 scale.expect_at_least("x_scale", place, self.x_scale_bytes())?;
@@ -177,6 +198,9 @@ impl MoeSpec {
         if self.capacity.is_some() {
             args.topk_weight.expect("topk_weight", place, 0)?;
             args.topk_ids.expect("counts", place, expert * 4)?;
+        } else if let Some(router) = self.router {
+            let bias = Some(args.topk_weight).filter(|bias| !bias.is_empty());
+            router.check_inputs(token, args.topk_ids, [bias, of_tokens], place)?;
         } else {
             args.topk_weight.expect("topk_weight", place, token * topk * 4)?;
             args.topk_ids.expect("topk_ids", place, token * topk * 4)?;
