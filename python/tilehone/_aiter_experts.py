@@ -10,30 +10,37 @@ from torch import Tensor
 from . import _moe
 from ._expert_operands import expert_sizes
 from ._formats import WEIGHTS
-from ._shuffle import UNMARKED, shuffle_record, unshuffle_scale, unshuffle_weight
+from ._shuffle import UNMARKED, from_aiter_int4, shuffle_record, unshuffle_scale, unshuffle_weight
 from ._tensors import E8M0, FP8, check, ordinal_of, refusal, wrong_dtype
 
 
 class Description(NamedTuple):
     """What a call says about its experts, beyond the tensors' types and shapes."""
 
-    is_mx: bool
+    grouping: str
+    """What `quant_type` says of the scales: "block", "mx", "channel" or "none"."""
     w1_mark: int
     """The result of `marked_rows`, as is `w2_mark`."""
     w2_mark: int
     interleaved: bool
-    has_bias1: bool
-    has_bias2: bool
+    given: tuple[bool, ...]
+    """Which of the weights, scales, biases and global scales the call has, each of `w1` and then of `w2`."""
 
     def pack(self, old: _moe.PackedExperts | None, tensors: Sequence[Tensor]) -> _moe.PackedExperts:
-        """`tensors` holds `w1`, `w2`, their scales, and then whichever biases there are."""
-        w1, w2, w1_scale, w2_scale, *biases = tensors
-        bias1, bias2 = biases[0] if self.has_bias1 else None, biases[-1] if self.has_bias2 else None
-        weights = weight_format(w1, w1_scale, self.is_mx)
-        expert_sizes(w1, w2, weights)
-        first, first_scale = _in_checkpoint_order("w1", w1, w1_scale, weights, self.w1_mark, self.interleaved)
-        second, second_scale = _in_checkpoint_order("w2", w2, w2_scale, weights, self.w2_mark, False)
-        packed = _moe.pack_into(old, weights, first, second, first_scale, second_scale, bias1, bias2, *[None] * 4)
+        """`tensors` holds those that are given."""
+        rest = iter(tensors)
+        w1, w2, w1_scale, w2_scale, bias1, bias2, *global_scales = (next(rest) if has else None for has in self.given)
+        assert w1 is not None and w2 is not None
+        weights = weight_format(w1, w1_scale, self.grouping, any(self.given[-2:]))
+        if w1.dtype is torch.int4:
+            if self.interleaved:
+                raise refusal("gate_mode", "is interleave, but AITER has no such order of INT4 weights")
+            (w1, w1_scale), (w2, w2_scale) = from_aiter_int4("w1", w1, w1_scale), from_aiter_int4("w2", w2, w2_scale)
+        else:
+            expert_sizes(w1, w2, weights)
+            w1, w1_scale = _in_checkpoint_order("w1", w1, w1_scale, weights, self.w1_mark, self.interleaved)
+            w2, w2_scale = _in_checkpoint_order("w2", w2, w2_scale, weights, self.w2_mark, False)
+        packed = _moe.pack_into(old, weights, w1, w2, w1_scale, w2_scale, bias1, bias2, None, None, *global_scales)
         if old is None:
             _warn(
                 f"keeps a repacked copy of each layer's experts, {packed.nbytes / 1e6:.1f} MB for this one; "
@@ -42,13 +49,20 @@ class Description(NamedTuple):
         return packed
 
 
-def weight_format(w1: Tensor, w1_scale: Tensor, is_mx: bool) -> _moe.Weights:
-    if not is_mx:
+def weight_format(w1: Tensor, w1_scale: Tensor | None, grouping: str, has_global_scales: bool) -> _moe.Weights:
+    if w1_scale is None:
+        return "bf16"
+    if grouping != "mx":
         if w1.dtype != FP8:
             raise wrong_dtype("w1", w1.dtype, (FP8,))
-        return "fp8"
+        return "fp8" if grouping == "block" else "fp8_channel"
+    if w1.dtype in (torch.int4, torch.int32):
+        return "int4"
+    if has_global_scales:
+        return "nvfp4"
     if w1_scale.dtype not in E8M0:
-        raise refusal("w1_scale", f"is {w1_scale.dtype}, but per_1x32 needs E8M0; tilehone runs no INT4 weights")
+        others = "INT4 weights are torch.int4 or int32, and NVFP4 ones come with w1_global_scale"
+        raise refusal("w1_scale", f"is {w1_scale.dtype}, but MX weights need E8M0; {others}")
     if w1.dtype not in (FP8, torch.float4_e2m1fn_x2, torch.uint8):
         raise wrong_dtype("w1", w1.dtype, (FP8, torch.float4_e2m1fn_x2, torch.uint8))
     return "mxfp8" if w1.dtype == FP8 else "mxfp4"
@@ -59,18 +73,22 @@ def _warn(message: str) -> None:
 
 
 def _in_checkpoint_order(
-    name: str, w: Tensor, scales: Tensor, weights: str, mark: int, interleaved: bool
-) -> tuple[Tensor, Tensor]:
+    name: str, w: Tensor, scales: Tensor | None, weights: str, mark: int, interleaved: bool
+) -> tuple[Tensor, Tensor | None]:
     tile_rows = _tile_rows(w, mark)
+    if weights in ("int4", "nvfp4"):
+        if tile_rows or interleaved:
+            raise refusal(name, f"is shuffled or interleaved, but {w.dtype} {weights} weights must be in plain rows")
+        return w, scales
     if interleaved and not tile_rows:
         raise refusal("gate_mode", "is interleave, but w1 is not marked is_shuffled")
     _check_interleaving(name, w, interleaved)
     codes = unshuffle_weight(name, w, tile_rows, interleaved) if tile_rows else w
     scheme = WEIGHTS[weights].scheme
     row_groups, groups = scheme.scale_shape(w.shape[1], w.shape[2])
-    if scheme.scale_types == E8M0:
+    if scales is not None and scheme.scale_types == E8M0:
         scales = _mx_scales(name, w, scales, weights, tile_rows > 0, interleaved)
-    elif scales.shape == (w.shape[0], row_groups * groups):
+    elif scales is not None and scales.shape == (w.shape[0], row_groups * groups):
         # AITER reads block scales as flat memory, so its callers also pass them as [E, blocks].
         scales = torch.unflatten(scales, 1, (-1, groups))
     if mark == UNMARKED and not _is_known_shuffled(w):
@@ -79,7 +97,7 @@ def _in_checkpoint_order(
             f"reads {name} in {layout}, since it has no is_shuffled mark. Copies of a shuffled weight lose the mark, "
             f"and the wrong layout gives wrong numbers: set {name}.is_shuffled to True or False"
         )
-    return codes, scales
+    return codes.view(w.dtype), scales
 
 
 def _is_known_shuffled(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The layouts in which quantising tools store INT4 and NVFP4 matrices, turned into the one that tilehone takes.
+"""The layouts in which quantising tools store their matrices, turned into the one that tilehone takes.
 
 Every function takes one matrix, or a stack of them along any leading axes. No weight changes its value.
 """
@@ -88,10 +88,16 @@ def from_nvfp4(weight: Tensor, weight_scale: Tensor, global_scale: Tensor, divid
     return Matrix(weight, weight_scale.view(torch.float8_e4m3fn), None, factor.reciprocal() if divides else factor)
 
 
+def from_fp8_channels(codes: Tensor, scales: Tensor) -> Matrix:
+    """A stack of e4m3 matrices, each with one scale for every row, for each half of its rows, or in all."""
+    scales = scales.reshape(len(codes), -1, 1)
+    return Matrix(codes, scales.repeat_interleave(codes.shape[1] // scales.shape[1], dim=1))
+
+
 def _nibbles(words: Tensor, order: tuple[int, ...] = _IN_ORDER) -> Tensor:
-    """From int32 `[..., n]` to uint8 `[..., 8n]`."""
+    """Spreads the words of the last axis to a byte for each nibble."""
     pairs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    values = torch.stack([pairs & 15, pairs >> 4], dim=-1).view(*words.shape, _NIBBLES)
+    values = torch.stack([pairs & 15, pairs >> 4], dim=-1).view(*words.shape, -1)
     return (values if order == _IN_ORDER else values[..., list(order)]).flatten(-2)
 
 

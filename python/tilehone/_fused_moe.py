@@ -9,13 +9,14 @@ from torch import Tensor
 
 from . import _moe
 from ._aiter_experts import Description, weight_format
+from ._formats import WEIGHTS
 from ._repack import packed_copy
 from ._shuffle import marked_rows
 from ._tensors import FP8, HALVES, check, check_shape, needs_dispatcher, ordinal_of, refusal, wrong_dtype
 
 
 class ActivationType(enum.IntEnum):
-    """AITER's gating functions. tilehone runs `Silu`, `Gelu` and `Swiglu`."""
+    """AITER's gating functions. tilehone runs all but `No`."""
 
     No = -1
     Silu = 0
@@ -25,7 +26,7 @@ class ActivationType(enum.IntEnum):
 
 
 class QuantType(enum.IntEnum):
-    """AITER's scale groups. tilehone runs `per_1x32`, and `per_1x128` under either of its names."""
+    """AITER's scale groups. tilehone runs all but the last two. For experts, `per_128x128` is `per_1x128`."""
 
     No = 0
     per_Tensor = 1
@@ -37,8 +38,9 @@ class QuantType(enum.IntEnum):
     per_1024x128 = 7
 
 
-_ACTIVATIONS = {0: "silu", 1: "gelu", 2: "swiglu"}
-_IS_MX = {3: True, 4: False, 5: False}
+_ACTIVATIONS = {0: "silu", 1: "gelu", 2: "swiglu", 3: "situv2"}
+_GROUPINGS = {0: "none", 1: "channel", 2: "channel", 3: "mx", 4: "block", 5: "block"}
+_IN_16_BITS = ("int4", "nvfp4")
 # Below this many tokens AITER leaves the activations of some MXFP4 layers unquantised.
 _BF16_BOUND = 256
 
@@ -89,10 +91,17 @@ def fused_moe(
     w2_global_scale: Tensor | None = None,
     activations: _moe.Activations | None = None,
 ) -> Tensor:
-    """AITER's fused MoE, for `QuantType.per_1x128` (FP8) and `QuantType.per_1x32` (MXFP4 and MXFP8).
+    """AITER's fused MoE.
+
+    | `quant_type`              | Weights                                                                          |
+    |---------------------------|----------------------------------------------------------------------------------|
+    | `per_1x128`               | FP8 in blocks                                                                    |
+    | `per_1x32`                | MXFP4, MXFP8, INT4 as `torch.int4` or int32, and with global scales NVFP4        |
+    | `per_Token`, `per_Tensor` | FP8 with a scale per channel, or per expert                                      |
+    | `No`                      | bf16 or fp16                                                                     |
 
     A weight that comes from `shuffle_weight` or is marked `is_shuffled` is in AITER's order, and so are its MX scales.
-    Any other is in the order that `pack_experts` takes, with scales `[E, rows, groups]`.
+    So is every `torch.int4` weight, with its scales. Any other is in the order that `pack_experts` takes.
 
     The first call on a set of weights packs a second copy, which lives as long as they do; make that call before
     capturing a graph. Each later call outside a capture reads back a sample of the weights, and packs them again if
@@ -110,8 +119,6 @@ def fused_moe(
         raise refusal(name, "is given, but the tuned table chooses the kernels")
     if num_local_tokens is not None:
         raise refusal("num_local_tokens", "is not supported; give the rows past it the expert id -1")
-    if beta is not None or linear_beta is not None:
-        raise refusal("linear_beta" if beta is None else "beta", "belongs to Situv2, which tilehone does not run")
     if not (shared_w1 is shared_w2 is shared_w1_scale is shared_w2_scale is None and shared_expert_id == -1):
         raise refusal("shared_w1", "a separate shared expert is not supported; make it the last expert of w1 and w2")
     if not clamp_shared:
@@ -120,26 +127,27 @@ def fused_moe(
         raise refusal("stage2_scatter", "is not supported")
     if herd_topk or herd_routed_scaling_factor not in (None, 1):
         name = "herd_topk" if herd_topk else "herd_routed_scaling_factor"
-        raise refusal(name, "is given, but tilehone does not route; pass the final topk_ids and topk_weight")
+        raise refusal(name, "is given, but fused_moe does not route; call routed_moe, or pass the final topk_ids")
     if deterministic:
         raise refusal("deterministic", "is set, but a token's last bits can change with the size of its batch")
-    if w1_global_scale is not None or w2_global_scale is not None:
-        name = "w2_global_scale" if w1_global_scale is None else "w1_global_scale"
-        raise refusal(name, "is given, but tilehone runs no NVFP4 weights")
     if hidden_pad < 0 or intermediate_pad < 0:
         raise refusal("hidden_pad" if hidden_pad < 0 else "intermediate_pad", "is negative")
     if gate_mode not in ("separated", "interleave"):
         raise refusal("gate_mode", f"is `{gate_mode}`, but must be separated or interleave")
-    function, is_mx = _ACTIVATIONS.get(_number(activation)), _IS_MX.get(_number(quant_type))
+    function, grouping = _ACTIVATIONS.get(_number(activation)), _GROUPINGS.get(_number(quant_type))
     if function is None:
-        raise refusal("activation", f"is {activation!r}, but tilehone runs only Silu, Gelu and Swiglu")
-    if is_mx is None:
-        problem = "tilehone runs only per_1x128 and per_1x32, and no unquantised experts"
-        raise refusal("quant_type", f"is {quant_type!r}, but {problem}")
-    if quant_type_a is not None and _IS_MX.get(_number(quant_type_a)) != is_mx:
-        raise refusal("quant_type_a", f"is {quant_type_a!r}, but tokens are scaled in the groups of {quant_type!r}")
-    if w1_scale is None or w2_scale is None:
+        raise refusal("activation", f"is {activation!r}, but tilehone runs only gated experts")
+    if grouping is None:
+        raise refusal("quant_type", f"is {quant_type!r}, but tilehone has no such groups")
+    if grouping == "none" and (w1_scale is not None or w1.dtype not in HALVES):
+        raise refusal("quant_type", f"is {quant_type!r}, but the weights are quantised")
+    if grouping != "none" and (w1_scale is None or w2_scale is None):
         raise refusal("w1_scale" if w1_scale is None else "w2_scale", "is missing")
+    has_globals = w1_global_scale is not None or w2_global_scale is not None
+    if quant_type_a is not None:
+        in_16_bits = weight_format(w1, w1_scale, grouping, has_globals) in _IN_16_BITS
+        if _GROUPINGS.get(_number(quant_type_a)) not in (grouping, "none" if in_16_bits else grouping):
+            raise refusal("quant_type_a", f"is {quant_type_a!r}, but tokens are scaled in the groups of {quant_type!r}")
     if dtype is not None and dtype != hidden_states.dtype:
         raise refusal("dtype", f"is {dtype}, but must be that of hidden_states, {hidden_states.dtype}")
     if output is not None:
@@ -148,7 +156,7 @@ def fused_moe(
     interleaved = gate_mode == "interleave"
     chosen: str | None = activations
     if quant_dtype_a is not None or quant_dtype_a2 is not None:
-        weights = weight_format(w1, w1_scale, is_mx)
+        weights = weight_format(w1, w1_scale, grouping, has_globals)
         if quant_dtype_a is not None:
             chosen = _activations_of("quant_dtype_a", quant_dtype_a, weights, hidden_states)
             if activations not in (None, chosen):
@@ -174,7 +182,7 @@ def fused_moe(
         topk_weight,
         topk_ids,
         expert_mask,
-        is_mx,
+        grouping == "mx",
         marked_rows(w1),
         marked_rows(w2),
         interleaved,
@@ -182,6 +190,11 @@ def fused_moe(
         function,
         swiglu_limit,
         doweight_stage1,
+        grouping == "channel",
+        w1_global_scale,
+        w2_global_scale,
+        beta,
+        linear_beta,
     )
     return out if output is None else output.copy_(out)
 
@@ -196,8 +209,8 @@ def _fused_moe(
     x: Tensor,
     w1: Tensor,
     w2: Tensor,
-    w1_scale: Tensor,
-    w2_scale: Tensor,
+    w1_scale: Tensor | None,
+    w2_scale: Tensor | None,
     bias1: Tensor | None,
     bias2: Tensor | None,
     topk_weight: Tensor,
@@ -211,12 +224,18 @@ def _fused_moe(
     activation: str,
     swiglu_limit: float | None,
     doweight_stage1: bool,
+    per_channel: bool = False,
+    w1_global_scale: Tensor | None = None,
+    w2_global_scale: Tensor | None = None,
+    beta: float | None = None,
+    linear_beta: float | None = None,
 ) -> Tensor:
     ordinal = ordinal_of("w1", w1)
     check("hidden_states", x, ordinal, HALVES)
-    description = Description(is_mx, w1_mark, w2_mark, interleaved, bias1 is not None, bias2 is not None)
-    tensors = [tensor for tensor in (w1, w2, w1_scale, w2_scale, bias1, bias2) if tensor is not None]
-    packed = packed_copy(tensors, description, description.pack)
+    grouping = "mx" if is_mx else "channel" if per_channel else "none" if w1_scale is None else "block"
+    given = (w1, w2, w1_scale, w2_scale, bias1, bias2, w1_global_scale, w2_global_scale)
+    description = Description(grouping, w1_mark, w2_mark, interleaved, tuple(tensor is not None for tensor in given))
+    packed = packed_copy([tensor for tensor in given if tensor is not None], description, description.pack)
     if activations is None:
         activations = _default_activations(packed.weights, x.numel() // packed.model_dim, activation, interleaved)
     return _moe.run(
@@ -232,23 +251,24 @@ def _fused_moe(
         expert_mask,
         None,
         doweight_stage1,
+        beta=beta,
+        linear_beta=linear_beta,
     )
 
 
 def _default_activations(weights: str, tokens: int, activation: str, interleaved: bool) -> str:
     """The format that AITER quantises tokens to when the call names none."""
     if weights != "mxfp4":
-        return weights
-    if (activation == "swiglu" or interleaved) and tokens < _BF16_BOUND:
+        return WEIGHTS[weights].activations[0]
+    if (activation in ("swiglu", "situv2") or interleaved) and tokens < _BF16_BOUND:
         return "bf16"
     return "mxfp8" if interleaved else "mxfp4"
 
 
 def _activations_of(name: str, dtype: torch.dtype, weights: str, x: Tensor) -> str:
     """The format that `quant_dtype_a` or `quant_dtype_a2` asks for."""
-    formats = {FP8: "fp8"} if weights == "fp8" else {FP8: "mxfp8", x.dtype: "bf16"}
-    if weights == "mxfp4":
-        formats[torch.float4_e2m1fn_x2] = "mxfp4"
+    types = {"fp8": FP8, "mxfp8": FP8, "mxfp4": torch.float4_e2m1fn_x2, "bf16": x.dtype}
+    formats = {types[activations]: activations for activations in WEIGHTS[weights].activations}
     if dtype not in formats:
         raise wrong_dtype(name, dtype, formats)
     return formats[dtype]

@@ -146,6 +146,7 @@ def _run_into(
         betas(activation, beta, linear_beta),
         strides,
         capacity,
+        None,
         optional,
     )
     # A copy of a strided `out` brings along the rows that must stay as they are.

@@ -323,6 +323,7 @@ def run_into(
         betas(activation, beta, linear_beta),
         strides,
         None,
+        None,
         optional,
     )
     x, topk_weight, topk_ids = dense(x, ordinal), dense(topk_weight, ordinal), int32(topk_ids, ordinal)

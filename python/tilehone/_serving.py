@@ -136,3 +136,13 @@ def plug_in(engine: str, supported: Sequence[str], logger: logging.Logger, attac
     else:
         if found.partition("+")[0] not in supported:
             logger.warning("%s. It has plugged into %s %s, with which it was not tested.", claim, engine, found)
+
+
+def is_basic(weights: str, activation: str | None = None) -> bool:
+    """Whether release 0.1 ran such a linear layer, or such experts with this activation.
+
+    Where a model has one, strict mode needs no rows for its other layers, so the tables that covered it then still do.
+    """
+    if activation is None:
+        return weights == "fp8"
+    return weights in ("fp8", "mxfp4", "mxfp8") and activation in ("silu", "gelu", "swiglu")

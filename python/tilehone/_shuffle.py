@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 
 from . import _native
 from ._memo import sample_bytes, storage_bytes
-from ._tensors import E8M0, is_capturing, needs_dispatcher, refusal, wrong_dtype, wrong_shape
+from ._tensors import E8M0, MX_GROUP, check_shape, is_capturing, needs_dispatcher, refusal, wrong_dtype, wrong_shape
 
 TILE_ROWS = _native.TILE_ROWS
 UNMARKED = -1
@@ -36,7 +36,7 @@ def shuffle_weight(
     first pads the last axis with zeros to a multiple.
     """
     if use_int4:
-        raise refusal("use_int4", "is set, but tilehone runs no INT4 weights")
+        raise refusal("use_int4", "is set, but that order is for INT4 weights with FP8 tokens, which tilehone lacks")
     if gate_up and not is_guinterleave:
         raise refusal("gate_up", "needs is_guinterleave=True")
     if len(layout) != 2 or min(layout) < 1 or (is_guinterleave and layout[0] != TILE_ROWS):
@@ -140,10 +140,35 @@ def check_gemm_layout(w: Tensor, preshuffled: bool) -> None:
 def unshuffle_weight(name: str, w: Tensor, rows: int, gate_up: bool) -> Tensor:
     """The bytes of `[E, N, K]` weights in the checkpoint's order."""
     row_multiple = rows * (2 if gate_up else 1)
-    if w.shape[1] % row_multiple or w.shape[2] % _TILE_BYTES:
-        raise wrong_shape(name, w, "E", f"a multiple of {row_multiple}", f"a multiple of {_TILE_BYTES}")
+    if w.shape[1] % row_multiple or w.shape[2] * w.itemsize % _TILE_BYTES:
+        raise wrong_shape(name, w, "E", f"a multiple of {row_multiple}", f"a multiple of {_TILE_BYTES // w.itemsize}")
     data = _reordered(w.view(torch.uint8), "weights", rows, inverse=True)
     return _reordered(data, "gate_up", w.shape[1], inverse=True) if gate_up else data
+
+
+def from_aiter_int4(name: str, w: Tensor, scales: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The codes and scales that `pack_experts` takes, from `torch.int4` weights `[E, N, K/2]` in AITER's order.
+
+    AITER shuffles signed values, a byte each, and then gives each four bytes the values 0 to 3 in their low nibbles and
+    4 to 7 in their high ones. Its bf16 scales lie as `[E, K/64, N, 2]`.
+    """
+    if w.dtype is not torch.int4:
+        raise wrong_dtype(name, w.dtype, (torch.int4,))
+    if w.dim() != 3 or w.shape[1] % TILE_ROWS or w.shape[2] % MX_GROUP:
+        raise wrong_shape(name, w, "E", f"a multiple of {TILE_ROWS}", f"a multiple of {MX_GROUP}")
+    experts, rows, pairs = w.shape[0], w.shape[1], w.shape[2] // MX_GROUP
+    if scales is None or scales.dtype is not torch.bfloat16 or scales.numel() != experts * pairs * rows * 2:
+        raise refusal(f"{name}_scale", f"must be bf16 [{experts}, {pairs}, {rows}, 2], or that flattened")
+    if scales.dim() != 1:
+        check_shape(f"{name}_scale", scales, experts, pairs, rows, 2)
+    stored = w.view(torch.uint8)
+    codes = torch.empty_like(stored, memory_format=torch.contiguous_format)
+    # One expert at a time, since a byte for each weight of them all might not fit in memory.
+    for source, target in zip(stored, codes, strict=True):
+        fours = source.reshape(-1, 4) ^ 0x88
+        values = _reordered(torch.cat([fours & 15, fours >> 4], 1).view(rows, -1), "weights", TILE_ROWS, inverse=True)
+        target.copy_(values[:, 0::2] | values[:, 1::2] << 4)
+    return codes, scales.reshape(experts, pairs, rows, 2).transpose(1, 2).flatten(2)
 
 
 def unshuffle_scale(name: str, scales: Tensor, shape: tuple[int, int, int], gate_up: bool) -> Tensor:

@@ -38,15 +38,19 @@ class Takings:
         self._engine, self._info, self._warning = engine, info, warning
         self._taken: Counter[Kind] = Counter()
         self._reasons: Counter[str] = Counter()
+        self._unquantised_reasons: Counter[str] = Counter()
         self._said: set[str] = set()
 
     def take(self, kind: Kind, description: str) -> None:
         self._taken[kind] += 1
         self._say_once(self._info, f"tilehone runs {description}")
 
-    def leave(self, description: str, reason: str) -> None:
-        self._reasons[reason] += 1
-        self._say_once(self._warning, f"tilehone leaves {description} to {self._engine}: {reason}")
+    def leave(self, description: str, reason: str, is_quantised: bool = True) -> None:
+        """Leaving an unquantised layer costs little, and is no cause for a warning."""
+        (self._reasons if is_quantised else self._unquantised_reasons)[reason] += 1
+        self.unquantised += not is_quantised
+        line = f"tilehone leaves {description} to {self._engine}: {reason}"
+        self._say_once(self._warning if is_quantised else self._info, line)
 
     def conclude(self, model: str, our_bytes: float, all_bytes: float, is_draft: bool) -> None:
         """Logs the totals. In strict mode it is an error to have taken nothing, unless of a draft model."""
@@ -58,7 +62,8 @@ class Takings:
             "reads on this rank"
         )
         if not taken and not is_draft and switch("TILEHONE_STRICT"):
-            why = reasons.most_common(1)[0][0] if reasons else "the checkpoint is not quantised"
+            commonest = (reasons or self._unquantised_reasons).most_common(1)
+            why = commonest[0][0] if commonest else "the checkpoint is not quantised"
             raise RuntimeError(f"TILEHONE_STRICT is set, but tilehone takes no layer of {model}: {why}")
 
     def _say_once(self, log: Callable[[str], None], line: str) -> None:

@@ -98,15 +98,15 @@ def check_shape(name: str, tensor: Tensor, *needed: int) -> None:
         raise wrong_shape(name, tensor, *needed)
 
 
-def check_out(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, place: torch.device) -> None:
+def check_out(out: Tensor, shape: tuple[int, ...], dtype: torch.dtype, place: torch.device, name: str = "out") -> None:
     """Refuses an `out` argument that cannot hold the result."""
     if not isinstance(out, Tensor):
-        raise TypeError(f"operand `out`: is {type(out).__name__}, but must be a torch tensor")
+        raise TypeError(f"operand `{name}`: is {type(out).__name__}, but must be a torch tensor")
     if out.device != place:
-        raise refusal("out", f"is on {out.device}, but the operator runs on {place}")
+        raise refusal(name, f"is on {out.device}, but the operator runs on {place}")
     if out.dtype != dtype:
-        raise wrong_dtype("out", out.dtype, (dtype,))
-    check_shape("out", out, *shape)
+        raise wrong_dtype(name, out.dtype, (dtype,))
+    check_shape(name, out, *shape)
 
 
 def copy_to(out: Tensor | None, result: Tensor) -> Tensor:

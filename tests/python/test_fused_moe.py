@@ -62,7 +62,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(device):
         "gate_mode": "interleave",
         "shared_w1": some,
         "stage2_scatter": object(),
-        "activation": ActivationType.Situv2,
+        "activation": ActivationType.No,
         "quant_type": QuantType.No,
         "w2_scale": None,
         "quant_type_a": QuantType.per_Token,
