@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 STOCK = "stock"
 DEQUANTISED = "-dequantised"
-FORMATS = ["fp8", "mxfp4", "mxfp8"]
+FORMATS = ["fp8", "mxfp4", "mxfp8", "int4", "nvfp4"]
 
 
 def positive(text: str) -> int:

@@ -5,24 +5,27 @@ The result shows what the weights' format costs by itself, apart from the kernel
 
 from __future__ import annotations
 
+import math
+
 import torch
 from transformers import PreTrainedModel
 
 import tilehone
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+GROUPS = {"fp8": (128, 128), "nvfp4": (1, 16)}
 
 
 def rounded(matrix: torch.Tensor, format: str) -> torch.Tensor:
     rows, columns = matrix.shape
-    codes, scales = tilehone.quantize(matrix.contiguous(), "fp8_128x128" if format == "fp8" else format)
-    if format == "mxfp4":
-        codes = E2M1.to(codes.device)[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()]
-    if format == "fp8":
-        scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    else:
-        scales = torch.exp2(scales.float() - 127).repeat_interleave(32, 1)
-    return codes.float()[:, :columns] * scales[:rows, :columns]
+    codes, scales, *global_scale = tilehone.quantize(matrix, "fp8_128x128" if format == "fp8" else format)
+    if format in ("mxfp4", "nvfp4", "int4"):
+        nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).int()
+        codes = nibbles - 8 if format == "int4" else E2M1.to(codes.device)[nibbles]
+    scales = torch.exp2(scales.float() - 127) if format.startswith("mx") else scales.float()
+    height, width = GROUPS.get(format, (1, 32))
+    scales = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)
+    return codes.float()[:, :columns] * scales[:rows, :columns] * math.prod(global_scale)
 
 
 @torch.no_grad()

@@ -35,11 +35,14 @@ def test_after_a_bring_up_generation_makes_no_untuned_call(tmp_path, python, set
     assert stats["exact"] + stats["padded"] == sum(stats.values()) == len(reply) * LAYERS * MODULES_PER_LAYER
 
 
-@pytest.mark.parametrize(("run", "baseline"), [("fp8", "stock"), ("mxfp4", "mxfp4-dequantised")])
-def test_perplexity_on_100_solutions_is_within_two_percent(run, baseline, shared, capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("run", "baseline", "limit"),
+    [("fp8", "stock", 0.02), ("mxfp4", "mxfp4-dequantised", 0.02), ("int4", "int4-dequantised", 0.005)],
+)
+def test_perplexity_on_100_solutions_is_close_to_pytorchs(run, baseline, limit, shared, capsys, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples" / "accuracy")
     import perplexity
 
     perplexity.main([NAME, str(shared / "gsm8k"), "--device", "cpu", "--runs", baseline, run])
     wanted, found = map(float, re.findall(r"perplexity ([\d.]+) on \d+ tokens of 100", capsys.readouterr().out))
-    assert found == pytest.approx(wanted, rel=0.02)
+    assert found == pytest.approx(wanted, rel=limit)

@@ -245,6 +245,31 @@ def test_a_16_bit_model_runs_the_shapes_that_the_command_lists(kind, tmp_path, p
     assert listed == {how.partition(",")[0] for how in model.tilehone_report.taken.values()}
 
 
+# One rounding to INT4 or NVFP4 adds about 0.1 of relative error, and the experts have three.
+@pytest.mark.parametrize(
+    ("weights", "linear", "limits"),
+    [
+        ("int4", "fp8", WITH_8_BIT_WEIGHTS | {"experts": 0.25}),
+        ("nvfp4", "fp8", WITH_8_BIT_WEIGHTS | {"experts": 0.25}),
+        ("fp8_channel", "fp8_channel", WITH_8_BIT_WEIGHTS),
+        ("bf16", "bf16", WITH_16_BITS | {"linear": 0.003}),
+    ],
+)
+def test_a_16_bit_model_takes_the_format_that_is_asked_for(weights, linear, limits):
+    model = new_model("qwen3_moe")
+    convert(model, weights=weights)
+    layer = model.model.layers[0]
+    assert (layer.mlp.experts.packed.weights, layer.self_attn.o_proj.packed.weights) == (weights, linear)
+    assert_runs_and_matches(model, new_model("qwen3_moe"), limits)
+
+
+def test_experts_with_gelu_in_its_tanh_form_are_taken():
+    model, reference = (new_model("mixtral", hidden_act="gelu_pytorch_tanh") for _ in range(2))
+    convert(model, weights="bf16")
+    assert model.model.layers[0].mlp.experts.options["activation"] == "gelu_tanh"
+    assert_runs_and_matches(model, reference, WITH_16_BITS | {"linear": 0.003})
+
+
 def test_a_converted_model_compiles_to_one_graph():
     model = new_model("granitemoe")
     convert(model)
@@ -284,8 +309,12 @@ def test_a_checkpoint_that_lacks_a_scale_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        ({"quant_method": "awq"}, "quant_method is 'awq'"),
-        ({"quant_method": "fp8"}, "weight_block_size is None"),
+        ({"quant_method": "quark"}, "quant_method is 'quark'"),
+        ({"quant_method": "awq", "version": "gemv"}, "version is gemv"),
+        ({"quant_method": "gptq", "bits": 8}, "8 bits"),
+        ({"quant_method": "gptq", "group_size": 128, "desc_act": True}, r"reordered \(desc_act\)"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format is marlin"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"config_groups": 1}}, "transform_config"),
         ({"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": ["o_proj"]}, "o_proj"),
     ],
 )
@@ -297,7 +326,7 @@ def test_a_config_that_cannot_be_honoured_is_refused(tmp_path, stored, message):
 def test_a_refused_conversion_leaves_the_model_as_it_was():
     model = new_model("mixtral")
     wanted = logits(model)
-    for options, message in [({"weights": "int4"}, "weights is 'int4'"), ({"activations": "mxfp4"}, "fp8 experts")]:
+    for options, message in [({"weights": "int8"}, "weights is 'int8'"), ({"activations": "mxfp4"}, "fp8 experts")]:
         with pytest.raises(ValueError, match=message):
             convert(model, **options)
     assert torch.equal(logits(model), wanted)

@@ -14,6 +14,7 @@ from torch.nn import functional
 _FUNCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "silu": lambda gate, up: functional.silu(gate) * up,
     "gelu": lambda gate, up: functional.gelu(gate) * up,
+    "gelu_tanh": lambda gate, up: functional.gelu(gate, approximate="tanh") * up,
     "swiglu": lambda gate, up: gate * torch.sigmoid(1.702 * gate) * (up + 1),
 }
 

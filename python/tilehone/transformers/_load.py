@@ -8,7 +8,13 @@ import os
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from . import _checkpoint
 from ._convert import check_formats, convert
@@ -27,14 +33,14 @@ def load(
 ) -> Any:
     """Loads a causal language model with its linear layers and experts on tilehone.
 
-    FP8 block-scale and MXFP4 checkpoints are taken as stored, and a 16-bit one is quantised. The result's
-    `tilehone_report` says which modules were taken, which were left, and why.
+    Quantised checkpoints are taken as stored, and a 16-bit one is quantised. The result's `tilehone_report`
+    says which modules were taken, which were left, and why.
 
     Args:
         model: A folder or a Hugging Face name.
-        weights: The experts' format: "fp8", "mxfp4" or "mxfp8". By default the checkpoint's, or "fp8" for a 16-bit
-            one. "fp8" also quantises the linear layers that a quantised checkpoint keeps in 16 bits.
-        activations: What the experts quantise tokens to, as in `tilehone.moe`. By default 8 bits.
+        weights: The experts' format, as in `tilehone.pack_experts`. By default the checkpoint's, or "fp8" for a 16-bit
+            one. "fp8", "fp8_channel" and "bf16" are the format of the linear layers too.
+        activations: What the experts quantise tokens to, as in `tilehone.moe`. By default the format's usual one.
         device: Where the model runs; by default the GPU if there is one. Modules move there one at a time, so a 16-bit
             checkpoint need not fit. Packed weights cannot be moved afterwards.
         dtype: torch.bfloat16, or torch.float16, which is the default where the config names it.
@@ -52,8 +58,12 @@ def load(
     if dtype is None:
         named = config.get_text_config(decoder=True).dtype or config.dtype
         dtype = torch.float16 if named == torch.float16 else torch.bfloat16
-    _checkpoint.adopt(config)
-    from_pretrained: Any = AutoModelForCausalLM.from_pretrained
+    _checkpoint.adopt(config, model, hub)
+    # Kimi K2.5 has no class without its vision tower.
+    needs_vision = (
+        type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+    from_pretrained: Any = (AutoModelForImageTextToText if needs_vision else AutoModelForCausalLM).from_pretrained
     loaded, loading = from_pretrained(model, config=config, dtype=dtype, output_loading_info=True, **options)
     _checkpoint.check_complete(loaded, loading)
     report = convert(loaded, weights=weights, activations=activations, device=device)

@@ -9,6 +9,8 @@ from torch import nn
 
 import tilehone
 
+from .._gemm import LinearWeights
+
 
 class _Packed(nn.Module):
     """A module whose weights are not parameters, and which a state dict would otherwise pass over in silence."""
@@ -24,17 +26,28 @@ class _Packed(nn.Module):
 
 
 class Linear(_Packed):
-    """A linear layer whose weight is packed in FP8 blocks."""
+    """A linear layer whose weight is packed. With over `most_tokens` tokens, a 16-bit one is left to torch."""
 
     bias: torch.Tensor | None
 
-    def __init__(self, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> None:
+    def __init__(
+        self,
+        codes: torch.Tensor,
+        scales: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        *,
+        weights: LinearWeights = "fp8",
+        most_tokens: int | None = None,
+    ) -> None:
         super().__init__()
         self.out_features, self.in_features = codes.shape
-        self.packed = tilehone.pack_linear(codes, scales)
+        self.packed = tilehone.pack_linear(codes, scales, weights=weights)
+        self.most_tokens = most_tokens
         self.register_buffer("bias", bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.most_tokens is not None and x.numel() > self.most_tokens * self.in_features:
+            return nn.functional.linear(x, self.packed.weight, self.bias)
         return tilehone.linear(x, self.packed, bias=self.bias)
 
     def extra_repr(self) -> str:
