@@ -118,7 +118,8 @@ def _layouts():
         return Layout("fp8_channel", quantization, matrix, matrix, "fp8_channel")
 
     def ct_fp8(scale_shape):
-        weights, tokens = ({"num_bits": 8, "strategy": strategy} for strategy in (scale_shape, "token"))
+        strategies = (scale_shape, "token" if scale_shape == "channel" else "tensor")
+        weights, tokens = ({"num_bits": 8, "strategy": strategy} for strategy in strategies)
         return fp8(compressed_tensors("float-quantized", weights, tokens, []), scale_shape)
 
     awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}

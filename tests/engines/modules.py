@@ -1,23 +1,27 @@
 """modules.py MODEL NAME: runs each module of a real engine, and saves the outputs in MODEL/NAME.pt.
 
 Engines run side by side. The one named `stock` also saves each module's inputs. The others are fed those, so that
-errors cannot build up from layer to layer.
+errors cannot build up from layer to layer. The one named `alone` is both: its reference is itself with the 16-bit
+layers on vLLM's kernels.
 """
 
+import contextlib
 import os
 import re
 import sys
 import time
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import torch
 from lifelike import greedy, prompts, start
 from vllm.forward_context import get_forward_context, set_forward_context
 from vllm.model_executor.layers.fused_moe import MoERunner
 
-MODULES = re.compile(r"layers\.\d+\.(mlp|.*_proj|.*wq_b)$")
-PROMPT_LENGTHS, REPLAYS = (3, 200), 20
+MODULES = re.compile(r"layers\.\d+\.(mlp|mlp\.(gate|router)|.*_proj|.*wq_b)$|logits_processor$")
+ROUTERS = (".gate", ".router")
+PROMPT_LENGTHS, REPLAYS = (3, 40, 200), 20
 
 
 def activations(arguments, options):
@@ -44,28 +48,51 @@ def generate(llm, modules, before, after):
         hook.remove()
 
 
+def note_attention(outputs, name, tensors):
+    """What attention gives is the input of its last projection. To decode, it multiplies by absorbed matrices."""
+    if name.endswith("o_proj"):
+        outputs[f"{name}'s input"].append(tensors[0].clone())
+
+
 def record(llm, modules):
     inputs, outputs = defaultdict(list), defaultdict(list)
-    generate(
-        llm,
-        modules,
-        lambda name, tensors: inputs[name].append([tensor.clone() for tensor in tensors]),
-        lambda name, output: outputs[name].append(output.clone()),
-    )
-    return dict(inputs), dict(outputs)
-
-
-def rerun(llm, modules, inputs):
-    """Each module's outputs on stock's inputs."""
-    outputs = defaultdict(list)
 
     def before(name, tensors):
-        for ours, stock in zip(tensors, inputs[name].pop(0), strict=True):
-            ours.copy_(stock)
+        note_attention(outputs, name, tensors)
+        inputs[name].append([tensor.clone() for tensor in tensors])
 
     generate(llm, modules, before, lambda name, output: outputs[name].append(output.clone()))
+    return {"inputs": dict(inputs), "outputs": dict(outputs)}
+
+
+def rerun(llm, modules, stock):
+    """Each module's outputs on stock's inputs."""
+    inputs, outputs = stock["inputs"], defaultdict(list)
+
+    def before(name, tensors):
+        note_attention(outputs, name, tensors)
+        for ours, theirs in zip(tensors, inputs[name].pop(0), strict=True):
+            ours.copy_(theirs)
+
+    def after(name, output):
+        outputs[name].append(output.clone())
+        if name.endswith(ROUTERS):
+            # The last bit of a logit can choose another expert.
+            output.copy_(stock["outputs"][name][len(outputs[name]) - 1])
+
+    generate(llm, modules, before, after)
     assert not any(inputs.values()), "stock vLLM called some module more often"
     return dict(outputs)
+
+
+@contextlib.contextmanager
+def without_16_bit_layers(modules):
+    parts = [part for m in modules for part in (m, getattr(m, "quant_method", None), *m.parameters(recurse=False))]
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            if hasattr(part, "most_tokens"):
+                stack.enter_context(mock.patch.object(part, "most_tokens", 0))
+        yield
 
 
 @torch.inference_mode()
@@ -105,18 +132,20 @@ def main(folder, name):
     named = llm.apply_model(lambda model: list(model.named_modules()))[0]
     modules, stock = {path: module for path, module in named if MODULES.search(path)}, folder / "stock.pt"
     if name == "stock":
-        inputs, outputs = record(llm, modules)
-        save({"inputs": inputs, "outputs": outputs}, stock)
+        save(record(llm, modules), stock)
         return
+    if name == "alone":
+        with without_16_bit_layers(module for _, module in named):
+            save(record(llm, modules), stock)
 
     import tilehone
 
     while not stock.exists():
         time.sleep(0.2)
     before = sum(tilehone.stats().values())
-    outputs = rerun(llm, modules, torch.load(stock)["inputs"])
+    outputs = rerun(llm, modules, torch.load(stock))
     findings = {"outputs": outputs, "calls": sum(tilehone.stats().values()) - before}
-    if name == "tilehone":
+    if name in ("tilehone", "alone"):
         blocks = [block for block in modules.values() if any(isinstance(part, MoERunner) for part in block.modules())]
         findings["replays"] = [replay(llm, blocks[-1], tokens) for tokens in (1, 8, 64, 200)]
     save(findings, folder / f"{name}.pt")

@@ -5,13 +5,19 @@ import torch
 from cut import cut
 
 LIMIT = 0.03
-STEPS = 6
-# The layers kept, the TP degree, our calls in one step, and the streams that a layer of experts uses.
+STEPS = 9
+# The layers kept, the TP degree, the fewest calls of ours in a step, and the streams that a layer of experts uses.
 MODELS = {
     "configs/Qwen3-30B-A3B-FP8": (2, 1, 6, 1),
     "models/GLM-5.2-FP8": (4, 8, 21, 2),
+    "models/Kimi-K2.5": (3, 8, 2, 2),
     "configs/gpt-oss-20b": (2, 1, 2, 1),
 }
+
+
+def row_errors(ours, theirs):
+    got, want = (torch.cat(calls).float().flatten(0, -2) for calls in (ours, theirs))
+    return (got - want).norm(dim=-1) / want.norm(dim=-1)
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -26,8 +32,7 @@ def model(request, shared, engines, tmp_path_factory):
 def test_each_module_agrees_with_vllms_own_kernels(model):
     runs, worst = model[0], {}
     for module, outputs in runs["stock"]["outputs"].items():
-        got, want = (torch.cat(calls).float() for calls in (runs["tilehone"]["outputs"][module], outputs))
-        rows = (got - want).norm(dim=-1) / want.norm(dim=-1)
+        rows = row_errors(runs["tilehone"]["outputs"][module], outputs)
         worst[module] = float(rows.max())
         print(f"{module}: median row {rows.median():.4f}, worst {rows.max():.4f}, of {len(rows)}")
     assert any(module.endswith("mlp") for module in worst)

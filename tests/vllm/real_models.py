@@ -11,10 +11,8 @@ import hopper  # noqa: F401
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.engine.arg_utils import EngineArgs
-from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.utils import initialize_model
+from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 from vllm.plugins import load_general_plugins
 from vllm.utils.torch_utils import set_default_torch_dtype
 
@@ -109,10 +107,14 @@ def load(config):
     return get_model_loader(config.load_config).load_model(config, config.model_config)
 
 
-def skip_vllms_own_packing(model):
-    """vLLM's kernels for the layers that it keeps cannot rearrange their weights without a GPU."""
-    from tilehone.vllm._summary import _reason_left
+def without_a_checkpoint(config):
+    """The model with its weights uninitialised, and processed as after a load."""
+    from tilehone.vllm._layers import is_unquantised, kind_of, layers_of, reason_left
 
-    for layer in model.modules():
-        if isinstance(layer, LinearBase | RoutedExperts) and _reason_left(layer):
+    model = initialize_model(config)
+    for layer in layers_of(model):
+        if reason_left(layer) and (kind_of(layer) == "moe" or not is_unquantised(layer)):
+            # vLLM's kernels for the layers that it keeps cannot rearrange their weights without a GPU.
             layer.quant_method.process_weights_after_loading = lambda _: None
+    process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+    return model

@@ -7,26 +7,22 @@ import pytest
 import torch
 from layers import calls
 from published import UNKNOWN_TO_VLLM, engine_for, names
-from real_models import cut, skip_vllms_own_packing
+from real_models import cut, without_a_checkpoint
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 
-from tilehone.vllm import _summary
+from tilehone.vllm import _batched, _layers
 
 BOTH, NEITHER, EXPERTS = {"linear", "experts"}, set(), {"experts"}
-NOT_BLOCKS, NOT_OURS = "are not FP8 in 128x128 blocks", "are not MXFP4, MXFP8 or FP8"
-WO_A, SCALES, WIDENED = "multiplies its weights itself", "its scales are not", "converts its weights to 16 bits"
-# The kinds of layer that are taken, and a part of each reason for leaving a quantised one.
+NO_KERNEL, ITSELF = "has no linear kernel for its format", "multiplies its weights itself"
+# The kinds of quantised layer that are taken, and a part of each reason for leaving one.
 EXPECTED = {
     "models/DeepSeek-R1": (BOTH, []),
     "models/DeepSeek-V3": (BOTH, []),
-    "models/DeepSeek-V3.2": (BOTH, [WIDENED]),
-    "models/DeepSeek-V4-Pro": (BOTH, [WO_A]),
-    "models/GLM-5-FP8": (BOTH, [WIDENED]),
-    "models/GLM-5.2-FP8": (BOTH, [WIDENED]),
-    "models/Kimi-K2.5": (NEITHER, [NOT_OURS]),
+    "models/DeepSeek-V3.2": (BOTH, []),
+    "models/DeepSeek-V4-Pro": (BOTH, []),
+    "models/GLM-5-FP8": (BOTH, []),
+    "models/GLM-5.2-FP8": (BOTH, []),
+    "models/Kimi-K2.5": (EXPERTS, []),
     "models/Llama-3.3-70B-Instruct": (NEITHER, []),
     "models/MiniMax-M2.5": (BOTH, []),
     "models/Mixtral-8x7B-v0.1": (NEITHER, []),
@@ -37,19 +33,22 @@ EXPECTED = {
     "models/SmolLM2-360M-Instruct": (NEITHER, []),
     "models/gpt-oss-120b": (EXPERTS, []),
     "models/granite-3.1-1b-a400m-instruct": (NEITHER, []),
-    "configs/DeepSeek-V4-Flash": (BOTH, [WO_A]),
-    "configs/DeepSeek-V4.1-Flash": (EXPERTS, [NOT_BLOCKS]),
-    "configs/GLM-5.2-NVFP4": (NEITHER, [NOT_OURS]),
-    "configs/GLM-5.3-Flash": (BOTH, [WIDENED]),
-    "configs/Gemma-4-31B-IT-NVFP4": (NEITHER, [NOT_BLOCKS]),
-    "configs/Kimi-K2.6-NVFP4": (NEITHER, [NOT_OURS]),
-    "configs/Kimi-K3": (NEITHER, ["lacks the activation situ"]),
-    "configs/Llama-3.1-70B-Instruct-FP8": (NEITHER, [SCALES]),
+    "configs/DeepSeek-V4-Flash": (BOTH, []),
+    "configs/DeepSeek-V4.1-Flash": (BOTH, [ITSELF]),
+    "configs/GLM-5.2-NVFP4": (EXPERTS, []),
+    "configs/GLM-5.3-Flash": (BOTH, []),
+    "configs/Gemma-4-31B-IT-NVFP4": (NEITHER, [NO_KERNEL]),
+    "configs/Kimi-K2.6-NVFP4": (EXPERTS, []),
+    "configs/Kimi-K3": (EXPERTS, []),
+    "configs/Llama-3.1-70B-Instruct-FP8": ({"linear"}, []),
     "configs/Llama-4-Scout-17B-16E-Instruct": (NEITHER, []),
     "configs/MiMo-V2-Flash": (BOTH, []),
     "configs/MiniMax-M2.7": (BOTH, []),
     "configs/Muse-Glimmer-30B": (NEITHER, []),
-    "configs/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": (NEITHER, [SCALES, NOT_OURS]),
+    "configs/NVIDIA-Nemotron-3-Super-120B-A12B-FP8": (
+        {"linear"},
+        ["lacks the activation", "K is not a multiple of 128"],
+    ),
     "configs/Qwen3-30B-A3B-FP8": (BOTH, []),
     "configs/Qwen3.5-27B": (NEITHER, []),
     "configs/Qwen3.5-35B-A3B": (NEITHER, []),
@@ -76,8 +75,9 @@ def small(config):
 
 
 def run(layer):
-    if isinstance(layer, LinearBase):
-        return layer.quant_method.apply(layer, torch.randn(2, layer.weight.shape[1]))
+    if not isinstance(layer, RoutedExperts):
+        k = getattr(layer, "input_size_per_partition", layer.weight.shape[1])
+        return layer.quant_method.apply(layer, torch.randn(2, k))
     ids = torch.arange(2 * layer.top_k, dtype=torch.int32).view(2, -1) % layer.global_num_experts
     return layer.forward_modular(torch.randn(2, layer.hidden_size), torch.rand(ids.shape), ids)
 
@@ -91,20 +91,26 @@ def test_each_quantised_layer_is_taken_or_left_with_a_reason(shared, log, name):
     config = small(json.loads((shared / name / "config.json").read_text()))
     tp = next((degree for family, degree in TP.items() if family in name), 8)
     with engine_for(shared, name, config, tp=tp) as config:
-        model = initialize_model(config)
-        skip_vllms_own_packing(model)
-        process_weights_after_loading(model, config.model_config, torch.device("cpu"))
-        layers = [layer for layer in model.modules() if isinstance(layer, LinearBase | RoutedExperts | ParallelLMHead)]
-        quantised = [layer for layer in layers if any("scale" in part for part, _ in layer.named_parameters())]
-        taken = [layer for layer in quantised if not _summary._reason_left(layer)]
-        with calls(len(taken)):
-            for layer in taken:
+        model = without_a_checkpoint(config)
+        layers, decoding = _layers.layers_of(model), _layers.decoding_modules(model)
+        quantised = [layer for layer in layers if not _layers.is_unquantised(layer)]
+        taken = [
+            layer for layer in layers if (layer in decoding or layer in quantised) and not _layers.reason_left(layer)
+        ]
+        plain = [layer for layer in taken if not getattr(layer, "is_bmm", False)]
+        with calls(len(plain)):
+            for layer in plain:
                 run(layer)
 
     kinds, reasons = EXPECTED[name]
-    left = [line for line in log if line.startswith("tilehone leaves")]
-    assert {"linear" if isinstance(layer, LinearBase) else "experts" for layer in taken} == kinds, log
+    warned = {_layers.reason_left(layer) for layer in quantised} - {None}
+    left = [line for line in log if line.startswith("tilehone leaves") and line.partition(" to vLLM: ")[2] in warned]
+    assert {
+        "experts" if isinstance(each, RoutedExperts) else "linear" for each in taken if each in quantised
+    } == kinds, log
+    assert any(layer not in quantised for layer in taken), log
     assert all(any(reason in line for line in left) for reason in reasons), left
     assert all(any(reason in line for reason in reasons) for line in left), left
     counts = re.match(r"tilehone takes (\d+) layers .* leaves (\d+) quantised", log[-1])
-    assert tuple(map(int, counts.groups())) == (len(taken), len(quantised) - len(taken)), log[-1]
+    absorbed = sum(len(_batched.absorbed_by(module)) for module in model.modules())
+    assert tuple(map(int, counts.groups())) == (len(taken) + absorbed, len(set(quantised) - set(taken))), log[-1]

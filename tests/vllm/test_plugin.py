@@ -4,14 +4,13 @@ import re
 
 import hopper
 import pytest
-import torch
-from real_models import engine, load, skeleton, skip_vllms_own_packing
+from real_models import engine, load, skeleton, without_a_checkpoint
 from vllm.model_executor.layers.fused_moe import RoutedExperts
-from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
 
 import checkpoints
 import tilehone.vllm
 from tilehone.vllm._experts import TilehoneExperts
+from tilehone.vllm._linear import kernel_of
 
 START = """
 import hopper
@@ -62,12 +61,11 @@ def test_a_mistyped_setting_stops_the_server(monkeypatch, variable):
 
 def start_with_no_weights(folder, **arguments):
     with engine(folder, **arguments) as config:
-        model = initialize_model(config)
-        skip_vllms_own_packing(model)
-        process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+        without_a_checkpoint(config)
 
 
-def test_the_summary_gives_our_share_of_the_bytes_that_one_token_reads(tmp_path, log):
+def test_the_summary_gives_our_share_of_the_bytes_that_one_token_reads(tmp_path, monkeypatch, log):
+    monkeypatch.setenv("TILEHONE_BF16_TOKENS", "0")
     checkpoints.qwen(tmp_path)
     with engine(tmp_path) as config:
         load(config)
@@ -80,7 +78,7 @@ def test_the_summary_gives_our_share_of_the_bytes_that_one_token_reads(tmp_path,
     assert f"That is {ours / (ours + head_router_and_norms):.0%} of" in summaries[0]
 
 
-@pytest.mark.parametrize(("capability", "any_gpu", "taken"), [((8, 9), "0", 0), ((8, 9), "1", 3), ((12, 0), "0", 0)])
+@pytest.mark.parametrize(("capability", "any_gpu", "taken"), [((8, 9), "0", 0), ((8, 9), "1", 5), ((12, 0), "0", 0)])
 def test_other_cards_than_hopper_are_taken_only_on_request(tmp_path, monkeypatch, log, capability, any_gpu, taken):
     monkeypatch.setattr(hopper.Hopper, "capability", capability)
     monkeypatch.setenv("TILEHONE_ANY_GPU", any_gpu)
@@ -92,14 +90,25 @@ def test_other_cards_than_hopper_are_taken_only_on_request(tmp_path, monkeypatch
 
 @pytest.mark.parametrize(
     ("style", "capability", "reason"),
-    [("unquantised fp8", (9, 0), "the checkpoint is not quantised"), ("fp8", (8, 9), "this GPU is sm_89")],
+    [("unquantised fp8", (9, 0), "TILEHONE_BF16_TOKENS is 0"), ("fp8", (8, 9), "this GPU is sm_89")],
 )
 def test_a_strict_server_stops_if_nothing_was_taken(tmp_path, monkeypatch, style, capability, reason):
     monkeypatch.setattr(hopper.Hopper, "capability", capability)
     monkeypatch.setenv("TILEHONE_STRICT", "1")
+    monkeypatch.setenv("TILEHONE_BF16_TOKENS", "0")
     checkpoints.qwen(tmp_path, style)
     with pytest.raises(RuntimeError, match=f"TILEHONE_STRICT is set, but tilehone takes no layer of .*: {reason}"):
         start_with_no_weights(tmp_path)
+
+
+@pytest.mark.parametrize("beside_released_formats", [False, True])
+def test_strict_mode_needs_rows_for_newer_formats_only_where_there_is_no_other(tmp_path, beside_released_formats):
+    layout = checkpoints.LAYOUTS["compressed-tensors mxfp8 throughout" if beside_released_formats else "fp8 per tensor"]
+    checkpoints.qwen_in(tmp_path, layout)
+    with engine(tmp_path) as config:
+        layer = load(config).model.layers[0]
+    assert kernel_of(layer.self_attn.o_proj).optional == beside_released_formats
+    assert not layer.mlp.experts.routed_experts.quant_method.storage.packed.optional
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.interfaces import supports_multimodal
 
 import checkpoints
-from tilehone.vllm import _summary
+from tilehone.vllm._layers import reason_left
 
 # Each layout is a TP degree and an EP degree.
 LAYOUTS = [(1, 1), (4, 1), (8, 8)]
@@ -24,6 +24,7 @@ LAYOUTS = [(1, 1), (4, 1), (8, 8)]
 OTHER_LAYOUTS = {"SmolLM2-135M": [(1, 1), (3, 1)], "SmolLM2-360M": [(1, 1)]}
 # These are convolutions, single vectors, and a view of two other layers.
 NOT_GEMMS = ("conv1d", "_res_proj", "wk_weights_proj")
+RUNS_AS = {"fp8_tensor": "fp8_channel"}
 
 
 def format_of(layer, prefix, n, k):
@@ -59,9 +60,9 @@ def layers_of(model):
             n, k, method = layer.hidden_size, layer.intermediate_size_per_partition, layer.quant_method
             shape = f"model_dim={n} inter_dim={k} expert={layer.local_num_experts} topk={layer.top_k}"
             weights, runs_as = format_of(layer, "w2_", n, k), "not run"
-            if not _summary._reason_left(layer):
+            if not reason_left(layer):
                 activations = "unquantized" if method.activations == "bf16" else method.activations
-                runs_as = f"{method.weights}, {activations} activations, {method.activation}"
+                runs_as = f"{method.source.weights}, {activations} activations, {method.options['activation']}"
         elif isinstance(layer, LinearBase | ParallelLMHead) and not name.endswith(NOT_GEMMS):
             if isinstance(layer, ParallelLMHead):
                 n, k = layer.num_embeddings_per_partition, layer.embedding_dim
@@ -69,7 +70,7 @@ def layers_of(model):
                 n, k = sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
             weights, batch = format_of(layer, "", n, k), getattr(layer, "is_bmm", False) and layer.bmm_batch_size
             shape = f"B={batch} N={n // batch} K={k}" if batch else f"N={n} K={k}"
-            runs_as = "not run" if batch or weights == "bf16" or _summary._reason_left(layer) else weights
+            runs_as = "not run" if reason_left(layer) else RUNS_AS.get(weights, weights)
         else:
             continue
         found[shape, weights, runs_as] += 1

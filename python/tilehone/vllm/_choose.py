@@ -6,33 +6,17 @@ from typing import Any
 from vllm.config import get_current_vllm_config
 
 from .. import _serving
-from .._moe import Activation, Activations, Weights
-from .._tensors import BLOCK
+from .._moe import Activations, Weights
+from . import _deepep
 from ._experts import TilehoneExperts, adopt
-from ._platform import obstacle
+from ._platform import obstacle, offloading_obstacle
+from ._sources import source_of
 
 _SWIGLU_ALPHA, _SWIGLU_BETA = 1.702, 1.0
+_ACTIVATIONS: dict[Weights, Activations] = {"fp8": "fp8", "fp8_channel": "fp8", "mxfp8": "mxfp8"}
 
 # Classes go by their exact names: a subclass that we have not read may load or use the weights in a way of its own.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
-_METHODS: dict[str, Weights] = {
-    "Fp8MoEMethod": "fp8",
-    "CompressedTensorsW8A8Fp8MoEMethod": "fp8",
-    "QuarkW8A8Fp8MoEMethod": "fp8",
-    "Fp8PerBlockOnlineMoEMethod": "fp8",
-    "Mxfp4MoEMethod": "mxfp4",
-    "GptOssMxfp4MoEMethod": "mxfp4",
-    "PackedMxfp4MoEMethod": "mxfp4",
-    "MarlinMxfp4MoEMethod": "mxfp4",
-    "CompressedTensorsW4A4Mxfp4MoEMethod": "mxfp4",
-    "CompressedTensorsW4A8Mxfp4MoEMethod": "mxfp4",
-    "QuarkOCP_MX_MoEMethod": "mxfp4",
-    "Mxfp4OnlineMoEMethod": "mxfp4",
-    "CompressedTensorsW8A8Mxfp8MoEMethod": "mxfp8",
-    "QuarkW8A8Mxfp8MoEMethod": "mxfp8",
-    "ModelOptMxFp8FusedMoE": "mxfp8",
-    "Mxfp8OnlineMoEMethod": "mxfp8",
-}
 
 
 def expert_method(layer: Any, stock: Callable[[], Any]) -> TilehoneExperts | None:
@@ -49,7 +33,7 @@ def expert_method(layer: Any, stock: Callable[[], Any]) -> TilehoneExperts | Non
 
 
 def reason_left(layer: Any) -> str | None:
-    """Why a loaded, quantised layer of experts does not run on tilehone, or None if it does."""
+    """Why a loaded layer of experts does not run on tilehone, or None if it does."""
     if isinstance(layer.quant_method, TilehoneExperts):
         return None
     return getattr(layer, "tilehone_reason", "the model chooses the method for its experts itself")
@@ -62,36 +46,33 @@ def _choose(layer: Any, stock: Callable[[], Any]) -> TilehoneExperts | str:
     if reason := obstacle(config.in_dtype) or _unsupported_setting() or _unsupported_feature(layer):
         return reason
     method = stock()
-    weights = _weights_of(method)
-    if weights is None:
-        return f"its weights are not MXFP4, MXFP8 or FP8 in {BLOCK}x{BLOCK} blocks (vLLM's {type(method).__name__})"
+    source = source_of(method)
+    if isinstance(source, str):
+        return source
     activation = _activation_of(config)
     if activation is None:
         return f"tilehone lacks the activation {config.activation.value} with these constants"
-    if weights == "fp8" and config.activation.value == "swigluoai":
-        return "each block of its FP8 weights mixes gate and up rows"
-    return adopt(method, weights, _activations_of(layer, method, weights), activation)
+    if config.activation.value == "swigluoai" and source.weights in ("fp8", "fp8_channel", "nvfp4"):
+        return "its gate and up rows alternate, and may share scales"
+    return adopt(method, source, _activations_of(layer, method, source.weights), activation)
 
 
 def _unsupported_setting() -> str | None:
     engine = get_current_vllm_config()
-    offload = engine.offload_config
     if engine.kernel_config.moe_backend != "auto":
         return f"--moe-backend {engine.kernel_config.moe_backend} was asked for"
     if engine.kernel_config.monokernel:
         return "--monokernel needs vLLM's own layout of the weights"
-    if offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0:
-        return "weights are offloaded, and packed ones must stay on the device"
     if engine.load_config.load_format in ("ipc_cache", "model_share") or getattr(engine, "model_share_config", None):
         return "weights that engines share must be in vLLM's own layout"
-    return None
+    return offloading_obstacle()
 
 
 def _unsupported_feature(layer: Any) -> str | None:
     config, parallel = layer.moe_config, layer.moe_config.moe_parallel_config
     if config.is_lora_enabled or parallel.enable_eplb:
         return "LoRA and expert load balancing need weights that are not packed"
-    if parallel.use_all2all_kernels and parallel.all2all_backend != "allgather_reducescatter":
+    if parallel.use_all2all_kernels and parallel.all2all_backend not in ("allgather_reducescatter", *_deepep.BACKENDS):
         return f"the all-to-all back end {parallel.all2all_backend} needs vLLM's own kernels"
     if parallel.use_all2all_kernels and layer.expert_map_manager.num_fused_shared_experts:
         return "its shared experts are fused with routed ones that lie on other ranks"
@@ -101,34 +82,29 @@ def _unsupported_feature(layer: Any) -> str | None:
     return _serving.experts_obstacle(config.num_local_experts, config.experts_per_token, *sizes)
 
 
-def _weights_of(method: Any) -> Weights | None:
-    """The format, once a class that serves several is seen to hold the one that we run."""
-    weights = _METHODS.get(type(method).__name__)
-    if weights == "fp8" and list(method.weight_block_size or ()) != [BLOCK, BLOCK]:
-        return None
-    if weights == "mxfp4" and not getattr(method, "weight_dtype", "mxfp4").endswith("mxfp4"):
-        return None
-    return weights
-
-
-def _activation_of(config: Any) -> Activation | None:
-    name, constants = config.activation.value, (config.swiglu_alpha, config.swiglu_beta)
+def _activation_of(config: Any) -> dict[str, Any] | None:
+    """The arguments of `moe` that give this layer's activation."""
+    name, constants, limit = config.activation.value, (config.swiglu_alpha, config.swiglu_beta), config.swiglu_limit
     plain = constants in ((None, None), (1.0, 0.0))
     if name == "silu" and plain:
-        return "silu"
-    if name == "gelu" and plain and config.swiglu_limit is None:
-        return "gelu"
+        return {"activation": "silu", "swiglu_limit": limit}
+    if name in ("gelu", "gelu_tanh") and plain and limit is None:
+        return {"activation": name}
+    if name == "situ" and plain and limit is None and config.activation_situ_beta:
+        # To vLLM, a `linear_beta` that is not positive leaves the up projection as it is.
+        linear_beta = max(config.activation_situ_linear_beta or 0, 0) or None
+        return {"activation": "situv2", "beta": config.activation_situ_beta, "linear_beta": linear_beta}
     if name == "swigluoai" and constants in ((None, None), (_SWIGLU_ALPHA, _SWIGLU_BETA)):
-        return "swiglu"
-    if name == "swigluoai_uninterleave" and constants == (_SWIGLU_ALPHA, _SWIGLU_BETA) and config.swiglu_limit:
-        return "swiglu"
+        return {"activation": "swiglu", "swiglu_limit": limit}
+    if name == "swigluoai_uninterleave" and constants == (_SWIGLU_ALPHA, _SWIGLU_BETA) and limit:
+        return {"activation": "swiglu", "swiglu_limit": limit}
     return None
 
 
 def _activations_of(layer: Any, method: Any, weights: Weights) -> Activations:
     """MXFP4 experts keep 16-bit tokens where the checkpoint says so, or is gpt-oss, and otherwise take MXFP8."""
     if weights != "mxfp4":
-        return weights
+        return _ACTIVATIONS.get(weights, "bf16")
     if asked := _serving.activations("TILEHONE_VLLM_ACTIVATIONS"):
         return asked
     if type(method).__name__ == "Mxfp4MoEMethod":

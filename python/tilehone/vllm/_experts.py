@@ -1,18 +1,22 @@
 """The method that runs a layer of experts."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.distributed import get_ep_group
+from vllm.model_executor.layers.fused_moe.all2all_utils import maybe_roundup_layer_hidden_size
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import Mxfp4MoeBackend
 
 from .._layouts import Checkpoint, gate_first, whole_blocks
-from .._moe import Activation, Activations, Weights, moe
+from .._moe import Activations, moe
+from .._routed_moe import routed_moe
 from .._tensors import MX_GROUP, blocks
-from ._internals import ReceivesQuantised
+from . import _deepep
+from ._internals import ReceivesQuantised, copy_behind, loaded_biases
 from ._platform import uses_ue8m0
+from ._routers import Unrouted
+from ._sources import Source
 from ._storage import ExpertStorage
 
 
@@ -22,18 +26,18 @@ class TilehoneExperts(ReceivesQuantised):
     # These come from vLLM's class. `uses_meta_device` means that it quantises the weights while loading them.
     moe: Any
     moe_block_shape: list[int]
+    moe_kernel: Any
     uses_meta_device: bool
 
-    weights: Weights
+    source: Source
     activations: Activations
-    activation: Activation
+    options: dict[str, Any]
+    """The arguments that `moe` and `masked_moe` share."""
     storage: ExpertStorage
-    ue8m0: bool
 
     # vLLM's runner routes each rank's own tokens, and leaves it to `apply` to move them between ranks.
     is_monolithic = False
     supports_internal_mk = True
-    topk_indices_dtype = torch.int32
     accepts_quantized_input = False
     skip_forward_padding = False
     has_unpadded_output = False
@@ -44,10 +48,21 @@ class TilehoneExperts(ReceivesQuantised):
         """vLLM's own definitions of what this class overrides."""
         return super()
 
+    @property
+    def topk_indices_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self._stock.topk_indices_dtype or torch.int32
+        return dtype
+
+    @property
+    def routes_in_place(self) -> bool:
+        """Whether tokens meet their experts on the rank that routes them."""
+        parallel = self.moe.moe_parallel_config
+        return not (parallel.dp_size > 1 or parallel.use_all2all_kernels)
+
     def maybe_roundup_sizes(self, hidden: int, inter: int, *arguments: Any) -> tuple[int, int]:
-        """A rank's share of MXFP4 experts is whole groups, as gpt-oss's loader cuts it, with no other padding."""
-        if self.weights == "mxfp4":
-            return hidden, blocks(inter, MX_GROUP) * MX_GROUP
+        """A rank's share of MXFP4 experts is whole groups, as gpt-oss's loader cuts it, with no padding for kernels."""
+        if self.source.weights == "mxfp4":
+            return maybe_roundup_layer_hidden_size(hidden, *arguments), blocks(inter, MX_GROUP) * MX_GROUP
         sizes: tuple[int, int] = self._stock.maybe_roundup_sizes(hidden, inter, *arguments)
         return sizes
 
@@ -55,9 +70,9 @@ class TilehoneExperts(ReceivesQuantised):
         self._stock.create_weights(layer, **options)
         if not self._parameters_are_placeholders(layer):
             # Packing one expert of zeros tells how much room the packed layer needs.
-            given = self._checkpoint(layer)
-            sample = self._arranged(given.blank_expert())
-            self.storage.reserve(self._parameters(layer), len(given.w1) * sample.pack(self.weights).nbytes)
+            sample = self._arranged(self._checkpoint(layer, slice(1)).blank_expert()).pack(self.source.weights)
+            parameters = self._replaced(layer)
+            self.storage.reserve(parameters, len(parameters[0]) * sample.nbytes)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         return None
@@ -66,11 +81,11 @@ class TilehoneExperts(ReceivesQuantised):
         if self.uses_meta_device:
             # vLLM quantises the weights, unless it already has, and that leads to `receive_quantised`.
             self._stock.process_weights_after_loading(layer)
-        elif not self.storage.is_packed(self._parameters(layer)):
+        elif not self.storage.is_packed(self._replaced(layer)):
             self._pack(layer)
 
     def receive_quantised(self, layer: Any, w1: Tensor, w2: Tensor, w1_scale: Tensor, w2_scale: Tensor) -> None:
-        for name, tensor in zip(self._names(layer), (w1, w2, w1_scale, w2_scale), strict=True):
+        for name, tensor in zip(self._names(), (w1, w2, w1_scale, w2_scale), strict=True):
             setattr(layer, name, torch.nn.Parameter(tensor, requires_grad=False))
         self._pack(layer)
 
@@ -79,52 +94,46 @@ class TilehoneExperts(ReceivesQuantised):
         layer: Any,
         x: Tensor,
         topk_weights: Tensor,
-        topk_ids: Tensor,
+        topk_ids: Tensor | Unrouted,
         shared_experts: Any,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
-        """vLLM's runner runs the shared experts itself."""
+        """vLLM's runner runs the shared experts itself, except with DeepEP."""
         if self.storage.packed is None:
             raise RuntimeError(f"{layer.layer_name}: the experts were not packed after loading")
-        parallel = self.moe.moe_parallel_config
+        options = self.options | {"expert_map": layer.expert_map, "doweight_stage1": layer.apply_router_weight_on_input}
+        if isinstance(topk_ids, Unrouted):
+            logits, (routing, padding) = topk_weights, topk_ids
+            return routed_moe(x, self.storage.packed, logits, routing, padding=padding, **options)
+        if self.moe_kernel is not None:
+            return _deepep.run(self.moe_kernel, layer, x, topk_weights, topk_ids, shared_experts, shared_experts_input)
+        if self.routes_in_place:
+            return moe(x, self.storage.packed, topk_weights, topk_ids, **options)
         # Tokens travel after they are routed, since a router may read what stays behind, such as the tokens' ids.
-        travels = parallel.dp_size > 1 or parallel.use_all2all_kernels
-        if travels:
-            x, topk_weights, topk_ids = get_ep_group().dispatch(
-                x, topk_weights, topk_ids, parallel.is_sequence_parallel
-            )
-        out = moe(
-            x,
-            self.storage.packed,
-            topk_weights,
-            topk_ids,
-            self.activations,
-            self.activation,
-            self.moe.swiglu_limit,
-            expert_map=layer.expert_map,
-            doweight_stage1=layer.apply_router_weight_on_input,
-            ue8m0=self.ue8m0,
-        )
-        if travels:
-            out = get_ep_group().combine(out, parallel.is_sequence_parallel)
+        group, is_sequence_parallel = get_ep_group(), self.moe.moe_parallel_config.is_sequence_parallel
+        x, *routes = group.dispatch(x, topk_weights, topk_ids, is_sequence_parallel)
+        out: Tensor = group.combine(moe(x, self.storage.packed, *routes, **options), is_sequence_parallel)
         return out
 
-    def _names(self, layer: Any) -> list[str]:
-        """The names of the codes and the scales, which differ between the tools that make checkpoints."""
-        packed = hasattr(layer, "w13_weight_packed") and not self.uses_meta_device
-        codes, scales = "weight_packed" if packed else "weight", getattr(self, "weight_scale_name", "weight_scale")
-        return [f"{matrix}_{part}" for part in (codes, scales) for matrix in ("w13", "w2")]
+    def _names(self) -> list[str]:
+        return [f"{matrix}_{ending}" for ending in self.source.endings for matrix in ("w13", "w2")]
 
-    def _parameters(self, layer: Any) -> list[Tensor]:
-        return [getattr(layer, name) for name in self._names(layer)]
+    def _replaced(self, layer: Any) -> list[Tensor]:
+        return [getattr(layer, name) for name in self._names()]
 
     def _parameters_are_placeholders(self, layer: Any) -> bool:
-        return self.uses_meta_device or self._parameters(layer)[0].is_meta
+        return self.uses_meta_device or self._replaced(layer)[0].is_meta
 
-    def _checkpoint(self, layer: Any) -> Checkpoint:
-        w1, w2, w1_scale, w2_scale = (parameter.data for parameter in self._parameters(layer))
-        bias1, bias2 = (layer.w13_bias.data, layer.w2_bias.data) if self.moe.has_bias else (None, None)
-        return Checkpoint(w1, w2, w1_scale, w2_scale, bias1, bias2)
+    def _checkpoint(self, layer: Any, experts: slice = slice(None)) -> Checkpoint:
+        def part(name: str) -> Tensor:
+            tensor: Tensor = getattr(layer, name).data[experts]
+            return tensor
+
+        endings = (*self.source.endings, *self.source.kept)
+        w1, w2 = (self.source.read(*(part(f"{matrix}_{ending}") for ending in endings)) for matrix in ("w13", "w2"))
+        # A GPTQ checkpoint may have biases that the model does not declare.
+        has_bias = self.moe.has_bias or loaded_biases(layer)
+        return Checkpoint.of(w1, w2, *((part("w13_bias"), part("w2_bias")) if has_bias else ()))
 
     def _arranged(self, checkpoint: Checkpoint) -> Checkpoint:
         """From the layout that vLLM loads to the one that `pack_experts` takes."""
@@ -135,17 +144,19 @@ class TilehoneExperts(ReceivesQuantised):
         return checkpoint
 
     def _pack(self, layer: Any) -> None:
-        packed = self._arranged(self._checkpoint(layer)).pack(self.weights)
-        self.storage.store(packed, self._parameters(layer), layer.layer_name)
+        packed = self._arranged(self._checkpoint(layer)).pack(self.source.weights)
+        self.storage.store(packed, self._replaced(layer), layer.layer_name)
+        parallel = self.moe.moe_parallel_config
+        if self.moe_kernel is None and parallel.use_all2all_kernels and parallel.all2all_backend in _deepep.BACKENDS:
+            self.moe_kernel = _deepep.kernel_for(self, layer)
 
 
-def adopt(stock: Any, weights: Weights, activations: Activations, activation: Activation) -> TilehoneExperts:
+def adopt(stock: Any, source: Source, activations: Activations, activation: dict[str, Any]) -> TilehoneExperts:
     """Our method, with the state of the one that vLLM has just built."""
-    method: Any = object.__new__(_in_front_of(stock.__class__))
-    vars(method).update(vars(stock))
-    method.weights, method.activations, method.activation = weights, activations, activation
-    method.storage = ExpertStorage()
-    method.ue8m0 = (activations, activation, stock.moe.in_dtype) == ("fp8", "silu", torch.bfloat16) and uses_ue8m0()
+    method = copy_behind(TilehoneExperts, stock)
+    method.source, method.activations, method.storage = source, activations, ExpertStorage()
+    is_deep_gemms = (source.weights, activation["activation"], stock.moe.in_dtype) == ("fp8", "silu", torch.bfloat16)
+    method.options = activation | {"activations": activations, "ue8m0": is_deep_gemms and uses_ue8m0()}
     # vLLM names this class in its list of each layer's kernels.
     method.experts_cls = TilehoneExperts
     if hasattr(method, "mxfp4_backend"):
@@ -153,9 +164,3 @@ def adopt(stock: Any, weights: Weights, activations: Activations, activation: Ac
         method.mxfp4_backend = Mxfp4MoeBackend.EMULATION
     adopted: TilehoneExperts = method
     return adopted
-
-
-@functools.cache
-def _in_front_of(stock: type) -> type:
-    """The class keeps vLLM's name, because vLLM's weight loaders go by that."""
-    return type(stock.__name__, (TilehoneExperts, stock), {"__module__": __name__})

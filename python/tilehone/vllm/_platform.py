@@ -1,6 +1,7 @@
 """What layers of either kind must know of this process: what rules them out, and how vLLM would round."""
 
 import torch
+from vllm.config import get_current_vllm_config_or_none
 from vllm.platforms import current_platform
 from vllm.utils import deep_gemm
 
@@ -19,6 +20,19 @@ def obstacle(dtype: torch.dtype) -> str | None:
     if envs.VLLM_BATCH_INVARIANT:
         return "VLLM_BATCH_INVARIANT is set, and tilehone's kernels depend on the batch size"
     return dtype_obstacle(dtype)
+
+
+def model_dtype() -> torch.dtype:
+    """The type of the model that is loading. While vLLM builds one, that is also torch's default."""
+    model = getattr(get_current_vllm_config_or_none(), "model_config", None)
+    return torch.get_default_dtype() if model is None else model.dtype
+
+
+def offloading_obstacle() -> str | None:
+    offload = getattr(get_current_vllm_config_or_none(), "offload_config", None)
+    if offload is not None and (offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0):
+        return "weights are offloaded, and tilehone's must stay on the device"
+    return None
 
 
 def uses_ue8m0() -> bool:

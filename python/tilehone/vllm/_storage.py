@@ -11,6 +11,10 @@ from .._moe import PackedExperts
 from .._tensors import blocks
 
 _ALIGNMENT = 256
+NEEDS_OTHER_KERNELS = (
+    "the new weights' scales need other kernels than those that vLLM's CUDA graphs captured for the old weights; "
+    "restart the server on the new checkpoint"
+)
 
 
 class ExpertStorage:
@@ -45,14 +49,11 @@ class ExpertStorage:
     def store(self, packed: PackedExperts, parameters: Sequence[Tensor], layer_name: str) -> None:
         """Overwrites the checkpoint's tensors with the experts that were packed from them."""
         if self.packed is not None and self.packed.layout != packed.layout:
-            raise RuntimeError(
-                f"{layer_name}: the new weights' scales need other kernels than those that vLLM's CUDA graphs captured "
-                "for the old weights; restart the server on the new checkpoint"
-            )
+            raise RuntimeError(f"{layer_name}: {NEEDS_OTHER_KERNELS}")
         *offsets, end = _offsets(parameters)
         if len(self._bytes) < max(end, packed.nbytes):
             self._bytes = packed.data.new_empty(max(end, packed.nbytes))
-        self.packed = dataclasses.replace(packed, data=self._bytes[: packed.nbytes].copy_(packed.data))
+        self.packed = dataclasses.replace(self.packed or packed, data=self._bytes[: packed.nbytes].copy_(packed.data))
         for index, (parameter, offset) in enumerate(zip(parameters, offsets, strict=True)):
             parameter.data = self._bytes[offset : offset + (0 if index else packed.nbytes)].view(parameter.dtype)
 
