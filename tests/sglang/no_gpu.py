@@ -1,0 +1,33 @@
+"""What lets SGLang's models for CUDA load and run on CPU tensors."""
+
+import sys
+from unittest import mock
+
+import torch
+
+# On a CPU, SGLang imports vLLM's rotary embedding, but then runs its own.
+sys.modules["vllm._custom_ops"] = mock.Mock()
+# Its routing is otherwise compiled, which takes far longer than a test.
+torch.compiler.set_stance("force_eager")
+
+from sglang.srt.distributed import parallel_state  # noqa: E402
+from sglang.srt.layers import quantization  # noqa: E402
+from sglang.srt.models import registry  # noqa: E402, F401
+
+
+def prepare():
+    make = parallel_state.init_model_parallel_group
+    parallel_state.init_model_parallel_group = lambda *arguments, **options: make(
+        *arguments, **options | {"use_pynccl": False, "use_custom_allreduce": False}
+    )
+    # SGLang offers this format only where it has a kernel for it.
+    quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
+    torch.cuda.get_device_capability = lambda *_: (9, 0)
+
+
+def offer_hoppers_formats():
+    """Has SGLang choose the methods that it would on Hopper, whose own kernels then never run."""
+    from sglang.srt.layers.quantization import modelopt_quant
+
+    modelopt_quant.is_cuda = lambda: True
+    modelopt_quant.get_device_capability = lambda *_: (9, 0)
