@@ -1,6 +1,7 @@
 """GSM8K with worked examples in the prompt and greedy decoding, with and without tilehone.
 
     python examples/accuracy/gsm8k.py ibm-granite/granite-3.1-1b-a400m-instruct grade-school-math/data/
+    python examples/accuracy/gsm8k.py zai-org/GLM-5.2-FP8 grade-school-math/data/ --url http://127.0.0.1:8000
 
 Strict match needs the number after "#### ", as in the examples. Flexible match takes the answer's last number.
 The data is at https://github.com/openai/grade-school-math (Cobbe et al., 2021; MIT licence).
@@ -19,6 +20,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import common
+import served
 import shared_prefix
 from transformers import AutoTokenizer, PreTrainedModel
 
@@ -82,8 +84,12 @@ def answer_all(run: str, prompts: list[str], flags: Namespace) -> list[str]:
     if len(missing) < len(keys):
         print(f"{run}: {len(keys) - len(missing)} answers read from {flags.answers}")
     if missing:
-        model = common.load(flags.model, run, flags.device)
-        for done, (position, answer) in enumerate(generate(model, [prompts[index] for index in missing], flags), 1):
+        asked = [prompts[index] for index in missing]
+        if flags.url:
+            found = served.generate(asked, STOP, flags)
+        else:
+            found = generate(common.load(flags.model, run, flags.device), asked, flags)
+        for done, (position, answer) in enumerate(found, 1):
             index = missing[position]
             answers[keys[index]] = answer
             if flags.answers:
@@ -112,20 +118,31 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--max-new-tokens", type=common.positive, default=256)
     parser.add_argument("--answers", type=Path, help="keep answers in this file, and resume from it")
     parser.add_argument("--share-prefix", action="store_true", help="compute the worked examples once: for CPUs")
+    parser.add_argument("--url", help="score the vLLM or SGLang server that serves the model here, in place of --runs")
+    parser.add_argument("--api-key", help="the server's key, if it has one")
     flags = parser.parse_args(arguments)
+    if flags.url and flags.answers:
+        parser.error("--answers cannot tell a restarted server from the one before it, so it does not go with --url")
 
     items = common.test_items(flags.data, flags.limit)
     wanted = [strict(item["answer"]) for item in items]
     if None in wanted:
         raise SystemExit(f"error: item {wanted.index(None) + 1} of {flags.data} has no '#### NUMBER' in its answer")
     examples = worked_examples(flags)
-    for run in flags.runs:
-        lookups = common.Lookups(run)
-        answers = answer_all(run, [examples + common.question(item) for item in items], flags)
+    prompts = [examples + common.question(item) for item in items]
+
+    def score(run: str) -> None:
+        answers = answer_all(run, prompts, flags)
         for extract in (strict, flexible):
             right = sum(extract(answer) == want for answer, want in zip(answers, wanted, strict=True))
             low, high = wilson(right, len(items))
             print(f"{run}: {extract.__name__} match {right}/{len(items)} (95% interval {low:.1%} to {high:.1%})")
+
+    if flags.url:
+        return score("server")
+    for run in flags.runs:
+        lookups = common.Lookups(run)
+        score(run)
         print(f"{run}: {lookups}", flush=True)
 
 

@@ -3,6 +3,8 @@
 import importlib
 import json
 import re
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -78,6 +80,53 @@ def test_gsm8k_counts_calls_only_on_tilehone_and_resumes_from_its_answers(exampl
     assert sum(map(int, re.findall(r"\d+", first.rpartition("fp8: lookups:")[2]))) == 2 * 2 * 5
     example("gsm8k").main(list(map(str, arguments)))
     assert "fp8: 3 answers read from" in capsys.readouterr().out
+
+
+@pytest.fixture
+def server():
+    """A server on loopback that keeps its requests, and gives the status and body that its `reply` returns."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            httpd.requests.append((self.path, self.headers["Authorization"], request))
+            status, body = httpd.reply(request)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        httpd.requests, httpd.url = [], f"http://127.0.0.1:{httpd.server_port}"
+        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
+        yield httpd
+        httpd.shutdown()
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/"])
+def test_gsm8k_scores_a_server_whose_answers_come_in_any_order(example, folder, server, capsys, path):
+    def reply(request):
+        sums = [sum(map(int, re.findall(r"\d+", prompt)[-2:])) for prompt in request["prompt"]]
+        return 200, {"choices": [{"index": i, "text": f"#### {min(n, 999)}"} for i, n in enumerate(sums)][::-1]}
+
+    server.reply = reply
+    example("gsm8k").main(["served", str(folder), "--url", server.url + path, "--batch", "2", "--api-key", "key"])
+    assert "server: strict match 2/3" in capsys.readouterr().out
+    sent = [(path, key, body["model"], body["temperature"], len(body["prompt"])) for path, key, body in server.requests]
+    assert sent == [("/v1/completions", "Bearer key", "served", 0, count) for count in (2, 1)]
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "message"),
+    [
+        (404, {"message": "no model is called served"}, "404.*no model is called served"),
+        (200, {"choices": [{"index": 0, "text": "1"}]}, "gave 1 answers to 3 prompts"),
+        (200, "a page", "something other than completions.*a page"),
+    ],
+)
+def test_a_servers_failure_is_not_scored(example, folder, server, status, body, message):
+    server.reply = lambda _: (status, body)
+    with pytest.raises(SystemExit, match=message):
+        example("gsm8k").main(["served", str(folder), "--url", server.url])
 
 
 def test_perplexity_scores_each_solution_token_once(example, folder):
