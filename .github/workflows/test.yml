@@ -1,4 +1,5 @@
-# The default suite runs on every pull request. A label adds a suite: ci:models, ci:ray, ci:vllm, ci:gpu or ci:all.
+# The default suite runs on every pull request.
+# A label adds a suite: ci:models, ci:ray, ci:vllm, ci:sglang, ci:gpu or ci:all.
 name: test
 
 on:
@@ -25,7 +26,7 @@ jobs:
           LABELS: ${{ toJSON(github.event.pull_request.labels.*.name) }}
         run: |
           suites=$(jq -c '(. // []) as $labels | ["default"]
-            + (["models", "ray", "vllm", "gpu"] | map(select(["ci:" + ., "ci:all"] - $labels | length < 2)))' <<<"$LABELS")
+            + (["models", "ray", "vllm", "sglang", "gpu"] | map(select(["ci:" + ., "ci:all"] - $labels | length < 2)))' <<<"$LABELS")
           echo "suites=$suites" >>"$GITHUB_OUTPUT"
 
   test:
