@@ -9,6 +9,8 @@ import pytest
 import torch
 from serve import free_port
 
+# OpenMP hangs in the fork of a process that has started its threads.
+torch.set_num_threads(1)
 collect_ignore = ["gpu"]
 ON_CPU = {"device": "cpu", "attention_backend": "torch_native"}
 

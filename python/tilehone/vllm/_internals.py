@@ -4,7 +4,7 @@ Importing this module fails if one is missing.
 """
 
 import functools
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,6 +14,7 @@ from torch.nn import Module
 from vllm.model_executor.kernels import linear as kernels
 from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.layers.fused_moe import MoERunner, RoutedExperts
+from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.quantization.modelopt import ModelOptLinearMethod
 from vllm.model_executor.layers.quantization.online.requantization import skip_checkpoint_backend_selection
 from vllm.model_executor.model_loader import utils as loading
@@ -138,7 +139,7 @@ def is_watched(router: Any) -> bool:
     return router.capture_fn is not None or router._routing_replay_out is not None
 
 
-class RoutesByOurKernel(ABC):
+class RoutesByOurKernel(FusedMoERouter):
     """A router gets its weights and ids from `_compute_routing`, which this redirects."""
 
     @abstractmethod
