@@ -140,7 +140,7 @@ class HummingStage:
             tensors = {"weight": q.view(torch.int32), "weight_scale": scale}
         elif kind == "nvfp4":
             config = {"quant_method": "modelopt", "quant_algo": "nvfp4"}
-            of_matrices = torch.full((len(q), 1), NVFP4_GLOBAL_SCALE, device="cuda")
+            of_matrices = torch.full((len(q),), NVFP4_GLOBAL_SCALE, device="cuda")
             tensors = {"weight": q, "weight_scale": scale, "weight_scale_2": of_matrices}
         else:
             dtype = "float4e2m1" if kind == "mxfp4" else "float8e4m3"

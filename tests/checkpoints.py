@@ -12,13 +12,6 @@ from plain_torch import Experts, Linear, dequantize
 
 HIDDEN, HEAD, EXPERTS, VOCABULARY = 256, 128, 4, 128
 RANK, ROPE, ROUTED_SCALE = 128, 64, 2.5
-_LATENT_ATTENTION = {
-    "self_attn.q_a_proj": (RANK, HIDDEN),
-    "self_attn.q_b_proj": (2 * (HEAD + ROPE), RANK),
-    "self_attn.kv_a_proj_with_mqa": (RANK + ROPE, HIDDEN),
-    "self_attn.kv_b_proj": (4 * HEAD, RANK),
-    "self_attn.o_proj": (HIDDEN, 2 * HEAD),
-}
 SIZES = {
     "hidden_size": HIDDEN,
     "num_hidden_layers": 1,
@@ -222,35 +215,45 @@ def qwen_in(folder, layout, inter=128):
     return experts, values
 
 
+def _latent_attention(rope):
+    return {
+        "self_attn.q_a_proj": (RANK, HIDDEN),
+        "self_attn.q_b_proj": (2 * (HEAD + rope), RANK),
+        "self_attn.kv_a_proj_with_mqa": (RANK + rope, HIDDEN),
+        "self_attn.kv_b_proj": (4 * HEAD, RANK),
+        "self_attn.o_proj": (HIDDEN, 2 * HEAD),
+    }
+
+
 def deepseek_in(folder, layout, inter=128):
     """As `qwen_in`, for a DeepSeek-V3, whose shared expert is among the linear layers."""
     shared = {"gate": (inter, HIDDEN), "up": (inter, HIDDEN), "down": (HIDDEN, inter)}
-    sizes = _LATENT_ATTENTION | {f"mlp.shared_experts.{name}_proj": shape for name, shape in shared.items()}
+    sizes = _latent_attention(ROPE) | {f"mlp.shared_experts.{name}_proj": shape for name, shape in shared.items()}
     tensors, experts, values = _layer_in(layout, inter, sizes)
     _save_deepseek(folder, inter, layout.quantization, tensors)
     return experts, values
 
 
-def deepseek(folder, inter=256):
+def deepseek(folder, inter=256, rope=ROPE):
     """Writes a DeepSeek-V3 of one layer. Returns its experts, of which the last is the shared one, and its `o_proj`."""
     experts, tensors = Experts("cpu", "fp8", EXPERTS + 1, HIDDEN, inter), {}
     for index, name in enumerate([*(f"experts.{index}" for index in range(EXPERTS)), "shared_experts"]):
         for suffix, first, down in (("", experts.w1, experts.w2), ("_scale_inv", experts.w1_scale, experts.w2_scale)):
             parts = zip(("gate", "up", "down"), (*first[index].chunk(2), down[index]), strict=True)
             tensors |= {f"mlp.{name}.{part}_proj.weight{suffix}": tensor for part, tensor in parts}
-    for name, (n, k) in _LATENT_ATTENTION.items():
+    for name, (n, k) in _latent_attention(rope).items():
         layer = Linear("cpu", n, k)
         tensors |= {f"{name}.weight": layer.w, f"{name}.weight_scale_inv": layer.w_scale}
-    _save_deepseek(folder, inter, FP8_BLOCKS, tensors)
+    _save_deepseek(folder, inter, FP8_BLOCKS, tensors, rope)
     return experts, layer
 
 
-def _save_deepseek(folder, inter, quantization, tensors):
+def _save_deepseek(folder, inter, quantization, tensors, rope=ROPE):
     tensors |= {f"self_attn.{name}_a_layernorm.weight": torch.ones(RANK).bfloat16() for name in ("q", "kv")}
     tensors["mlp.gate.weight"] = torch.randn(EXPERTS, HIDDEN).bfloat16() / 16
     tensors["mlp.gate.e_score_correction_bias"] = torch.zeros(EXPERTS)
     config = {"architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "first_k_dense_replace": 0}
-    config |= {"q_lora_rank": RANK, "kv_lora_rank": RANK, "qk_rope_head_dim": ROPE}
+    config |= {"q_lora_rank": RANK, "kv_lora_rank": RANK, "qk_rope_head_dim": rope}
     config |= {"qk_nope_head_dim": HEAD, "v_head_dim": HEAD, "n_routed_experts": EXPERTS, "n_shared_experts": 1}
     config |= {"moe_intermediate_size": inter, "moe_layer_freq": 1, "n_group": 1, "topk_group": 1}
     config |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "routed_scaling_factor": ROUTED_SCALE}
@@ -284,6 +287,6 @@ def gpt_oss(folder, inter=96):
     tensors["self_attn.sinks"] = torch.zeros(2).bfloat16()
     config = {"architectures": ["GptOssForCausalLM"], "model_type": "gpt_oss", "head_dim": HEAD // 2}
     config |= {"num_local_experts": EXPERTS, "intermediate_size": inter, "layer_types": ["full_attention"]}
-    config["quantization_config"] = {"quant_method": "mxfp4"}
+    config |= {"swiglu_limit": 7.0, "quantization_config": {"quant_method": "mxfp4"}}
     _save(folder, config, {f"model.layers.0.{name}": tensor for name, tensor in tensors.items()})
     return experts

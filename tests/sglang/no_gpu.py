@@ -22,12 +22,17 @@ def prepare():
     )
     # SGLang offers this format only where it has a kernel for it.
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
+    # Loading needs this one kernel, to bring a fused layer's parts to one scale.
+    quantization.utils.scaled_fp8_quant = lambda w, scale: ((w.float() / scale).to(torch.float8_e4m3fn), scale)
     torch.cuda.get_device_capability = lambda *_: (9, 0)
 
 
 def offer_hoppers_formats():
     """Has SGLang choose the methods that it would on Hopper, whose own kernels then never run."""
-    from sglang.srt.layers.quantization import modelopt_quant
+    from sglang.srt.layers.quantization import marlin_utils, modelopt_quant
+    from sglang.srt.layers.quantization.awq import awq
 
+    awq._is_cuda = True
     modelopt_quant.is_cuda = lambda: True
-    modelopt_quant.get_device_capability = lambda *_: (9, 0)
+    modelopt_quant.get_device_capability = marlin_utils.get_device_capability = lambda *_: (9, 0)
+    modelopt_quant.swizzle_blockscale = torch.clone

@@ -9,8 +9,9 @@ from checkpoints import HIDDEN, LAYOUTS
 from plain_torch import GEMM_LIMIT, MOE_LIMITS, assert_rows_close, tokens
 
 ACTIVATIONS = {"int4": "bf16", "nvfp4": "bf16", "bf16": "bf16", "fp8_channel": "fp8", "mxfp8": "mxfp8"}
-# SGLang loads the others only on Blackwell.
-NAMES = [name for name in LAYOUTS if name != "compressed-tensors nvfp4" and "mxfp8" not in name]
+# SGLang cannot load the first of these, and loads the others only on Blackwell.
+UNLOADABLE = ("int4 with zero points", "compressed-tensors nvfp4", "mxfp8")
+NAMES = [name for name in LAYOUTS if not any(words in name for words in UNLOADABLE)]
 KIMI = LAYOUTS["compressed-tensors int4"]
 
 

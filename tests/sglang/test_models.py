@@ -28,7 +28,8 @@ def test_fp8_blocks(ranks, tmp_path, style):
 
 @pytest.mark.parametrize("parallel", PARALLEL)
 def test_deepseek_with_its_shared_expert_fused(ranks, tmp_path, parallel):
-    (experts, _), x = checkpoints.deepseek(tmp_path), tokens("cpu", 9, HIDDEN)
+    # Each rank's one head must fill whole blocks.
+    (experts, _), x = checkpoints.deepseek(tmp_path, rope=128), tokens("cpu", 9, HIDDEN)
 
     def work(runner):
         return run_block(runner, x), runner.model.model.layers[0].mlp.experts.tilehone.packed

@@ -52,6 +52,8 @@ import vllm._custom_ops  # noqa: E402
 
 # Asked whether this card supports a kernel, the missing library says yes.
 torch.ops._C = torch.ops._flashkda_C = mock.MagicMock()
+# Loading needs this one kernel, to bring a fused layer's parts to one scale.
+vllm._custom_ops.scaled_fp8_quant = lambda w, scale: ((w.float() / scale).to(torch.float8_e4m3fn), scale)
 
 from vllm.model_executor.models import registry  # noqa: E402
 

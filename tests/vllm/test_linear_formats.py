@@ -13,6 +13,7 @@ from vllm.model_executor.layers.attention import MLAAttention
 
 import checkpoints
 from plain_torch import FP8, GEMM_LIMIT, assert_rows_close, dequantize, rounded, tokens
+from tilehone.vllm._linear import kernel_of
 
 KIMI = checkpoints.LAYOUTS["compressed-tensors int4"]
 QUANTISED = [name for name, layout in checkpoints.LAYOUTS.items() if layout.linear_weights != "bf16"]
@@ -36,7 +37,7 @@ def test_16_bit_layers_are_ours_for_few_tokens_and_stay_in_place(tmp_path, log, 
         wanted = {"o_proj": values["self_attn.o_proj"], "fused_qkv_a_proj": first}
         for name, want in (wanted | {"mlp.gate": named(model, "mlp.gate").weight.float()}).items():
             with ours_up_to_64(count):
-                assert_rows_close(named(model, name)(x)[0], x.float() @ want.T, GEMM_LIMIT)
+                assert_rows_close(named(model, name)(x)[0], (x.float() @ want.T).bfloat16().float(), GEMM_LIMIT)
             assert torch.equal(named(model, name).weight.float(), want)
         with ours_up_to_64(count):
             assert_rows_close(model.compute_logits(x), x.float() @ model.lm_head.weight.float().T, GEMM_LIMIT)
@@ -116,7 +117,9 @@ def test_deepseek_v4s_grouped_projection_is_ours_for_few_tokens(shared, count):
         attention = named(without_a_checkpoint(config), "layers.0.attn")
         layer, groups = attention.wo_a, attention.n_local_groups
         layer.weight.copy_(torch.randn(layer.weight.shape).to(FP8))
-        layer.weight_scale_inv.copy_(torch.randint(-3, 3, layer.weight_scale_inv.shape).float().exp2())
+        # On a GPU, vLLM's DeepGEMM kernel widens the scales while loading.
+        layer.weight_scale_inv.data = torch.randint(-3, 3, layer.weight_scale_inv.shape).float().exp2()
+        kernel_of(layer).process_weights_after_loading(layer)
         x = tokens("cpu", groups, count, layer.weight.shape[-1]).transpose(0, 1)
         attention.wo_b.forward = lambda z: z
         # vLLM's rotation, and its own GEMM, need a GPU.

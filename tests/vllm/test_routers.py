@@ -39,7 +39,7 @@ def test_a_published_router_chooses_as_vllms_own_torch_code_does(shared, monkeyp
     config, (score, groups, is_biased) = small(json.loads((shared / name / "config.json").read_text())), ROUTINGS[name]
     with engine_for(shared, name, config, tp=1 if "Qwen" in name else 8) as config:
         *earlier, router = (runner.router for runner in runners_of(without_a_checkpoint(config)))
-        logits, bias = torch.randn(9, router.global_num_experts), router.routing.bias
+        logits, bias = torch.randn(9, router.global_num_experts, dtype=torch.float32), router.routing.bias
         assert (router.routing.score, router.routing.groups, bias is not None) == (score, groups, is_biased)
         if is_biased:
             router.e_score_correction_bias.normal_(std=0.1)

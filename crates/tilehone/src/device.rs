@@ -116,6 +116,7 @@ impl Device {
             suits: &|kernel| catalog.suits(spec, kernel),
             plan: &|kernel| backend.plan(spec, kernel),
             local_tokens: crate::dispatch::local_tokens(spec),
+            local_part: crate::dispatch::local_part(spec),
         };
         self.dispatcher.plan(backend, &call)
     }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use tilehone_core::{Backend, Error, ExpertFilter, Kernel, Plan, Problem, Result, Spec, Target};
+use tilehone_core::{Backend, Error, ExpertFilter, Kernel, MoeProblem, MoeSpec, Plan, Problem, Result, Spec, Target};
 use tilehone_tables::{Key, Lookup, Recorder, Step, Tables, needs_row};
 
 use crate::plan::{Choice, Dispatched};
@@ -26,6 +26,8 @@ pub(crate) struct Call<'a> {
     pub plan: Planner<'a>,
     /// See [`local_tokens`].
     pub local_tokens: Option<usize>,
+    /// See [`local_part`].
+    pub local_part: Option<Problem>,
 }
 
 /// Under expert parallelism, the token count that would give this rank's experts as many rows if every slot were local.
@@ -34,6 +36,15 @@ pub(crate) fn local_tokens(spec: &Spec) -> Option<usize> {
     let Spec::Moe(moe) = spec else { return None };
     let (ExpertFilter::Mask(all) | ExpertFilter::Map(all)) = moe.filter else { return None };
     Some((moe.problem.token * moe.problem.expert).div_ceil(all)).filter(|&local| local < moe.problem.token)
+}
+
+/// Where even one token would give this rank too many slots, the token with fewer of them that the cost model is shown.
+pub(crate) fn local_part(spec: &Spec) -> Option<Problem> {
+    let Spec::Moe(MoeSpec { problem, filter: ExpertFilter::Mask(all) | ExpertFilter::Map(all), .. }) = *spec else {
+        return None;
+    };
+    let topk = (problem.token * problem.topk * problem.expert).div_ceil(all);
+    (1..problem.topk).contains(&topk).then_some(Problem::Moe(MoeProblem { token: 1, topk, ..problem }))
 }
 
 pub(crate) struct Dispatcher {
@@ -92,7 +103,8 @@ impl Dispatcher {
         let kernel = match found.row {
             Some(row) => row.kernel.clone(),
             None => {
-                let mut candidates = backend.catalog().candidates(target, &local.unwrap_or(sought)).into_iter();
+                let modelled = call.local_part.or(local).unwrap_or(sought);
+                let mut candidates = backend.catalog().candidates(target, &modelled).into_iter();
                 let first = candidates.find(|candidate| search.settles_on(&candidate.kernel));
                 first.ok_or_else(|| search.failure(problem))?.kernel
             }

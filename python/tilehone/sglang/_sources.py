@@ -80,11 +80,12 @@ def _int4(layer: Any, obstacle: str | None, group: int, scales: str, read: Calla
 def _compressed_tensors_int4(method: Any, layer: Any) -> Source | str:
     def read(parts: Parts) -> Matrix:
         # SGLang transposes these tensors as it loads them, which gives GPTQ's layout.
-        zeros = None if getattr(method, "sym", True) else parts("weight_zero_point")
-        return _conversions.from_gptq(parts("weight_packed"), parts("weight_scale"), zeros, version=2)
+        return _conversions.from_gptq(parts("weight_packed"), parts("weight_scale"))
 
     reordered_by = "actorder" if method.actorder in ("group", "dynamic") else None
     obstacle = _conversions.int4_obstacle(method.num_bits, method.group_size, reordered_by)
+    if not getattr(method, "sym", True):
+        obstacle = "SGLang does not load its zero points in the order of its codes"
     return _int4(layer, obstacle, method.group_size, "weight_scale", read)
 
 

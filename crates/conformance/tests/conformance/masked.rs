@@ -26,7 +26,7 @@ fn case(form: Form, token: usize, [model_dim, inter_dim]: [usize; 2], capacity: 
 fn rows_within_the_counts_are_right_and_no_others_are_written(format: WeightFormat) {
     let cases = Form::of(format).flat_map(|form| {
         [
-            case(form, 66, WIDTHS, 40, &COUNTS),
+            case(form, 66, [768, 128], 40, &COUNTS),
             case(form, 66, [328, 200], 41, &COUNTS),
             case(form, 66, WIDTHS, 40, &COUNTS).with_fp8_tokens([2, 1, 80]),
             // DeepEP keeps each expert's scales by columns.

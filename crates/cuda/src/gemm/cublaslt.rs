@@ -11,6 +11,9 @@ use crate::chip::{CLOCKS_PER_US, Chip};
 use crate::runtime::cublaslt::{Algorithm, Handle, Matmul, Product};
 use crate::runtime::{Context, Pointer, Regions};
 
+/// With more tokens than this on 16-bit weights, our kernels win too seldom to be the default.
+const MOST_STREAMED_TOKENS: usize = 64;
+
 /// The library's own first choice for one format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Config {
@@ -51,7 +54,11 @@ impl Config {
         // An SM does 2,048 multiplications a clock.
         let math = (batch * n * k) as f64 * m as f64 / (0.85 * 2048.0 * CLOCKS_PER_US * chip.sms as f64);
         let us = 3.5 + 1.1 * overlapped(memory, math);
-        if has_aligned_rows(problem) { us } else { 2.0 * us }
+        match m {
+            _ if !has_aligned_rows(problem) => 2.0 * us,
+            ..=MOST_STREAMED_TOKENS => us,
+            _ => us.min(0.99 * ours_us),
+        }
     }
 }
 
@@ -123,6 +130,10 @@ impl Loaded {
         match spec.bias {
             Some(_) if problem.weights == WeightFormat::Fp8 => return refuse("bias"),
             Some(dtype) if dtype != spec.out => return refuse("bias of another type than the result's"),
+            // Its kernels for those round the sums before they add the bias.
+            Some(_) if !has_aligned_rows(problem) || !problem.n.is_multiple_of(8) => {
+                return refuse("bias unless N and K are multiples of 8");
+            }
             _ if repeats_scales => return refuse("scales that overlap"),
             _ if x_strides[0] < problem.padded_k() => return refuse("tokens that overlap"),
             _ => {}

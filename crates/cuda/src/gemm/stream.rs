@@ -220,7 +220,8 @@ impl Config {
         let blocked = chip.blocked_loss * if overlap.admit_early { blocked } else { blocked.max(0.27) };
         let narrowing = 1.0 + 0.23 * chip.narrow_loss * narrow_share(chip, geometry.grid.iter().product());
         let us = overlapped(memory * crowding * narrowing + 0.17 + 0.16 * blocked, busy + 1.25 + 0.88 * blocked);
-        us * (1.0 + 0.002 * overlap.prefetch.abs_diff(1) as f64)
+        let rereading = if !is_fp8 && geometry.grid[1] > 1 { 1.1 } else { 1.0 };
+        us * rereading * (1.0 + 0.002 * overlap.prefetch.abs_diff(1) as f64)
     }
 }
 

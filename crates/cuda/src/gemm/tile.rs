@@ -163,11 +163,12 @@ impl Config {
 }
 
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
+    let handicap = if problem.weights == WeightFormat::Fp8Channel && problem.m <= 32 { 1.04 } else { 1.0 };
     // Splits are ranked apart, so that they cannot crowd out the shapes that they often tie with.
     let best = |splits: bool, count| {
         let fitting =
             SHAPES.iter().copied().filter(|shape| (shape.split > 1) == splits && shape.refusal(problem).is_none());
-        cheapest(fitting.map(|shape| (shape, shape.cost(chip, problem))), count)
+        cheapest(fitting.map(|shape| (shape, handicap * shape.cost(chip, problem))), count)
     };
     let shapes = cheapest(best(false, 13).into_iter().chain(best(true, 3)), 16);
     let mut costs = Vec::new();

@@ -85,6 +85,11 @@ impl Config {
         if self.form(scheme) == Form::Unswapped { 64 } else { 16 }
     }
 
+    /// Whether the second GEMM of a masked call can store whole tiles in the output, so that no copy need follow it.
+    fn stores_in_place(&self, problem: &MoeProblem, scheme: Scheme) -> bool {
+        self.form(scheme) != Form::Unswapped && problem.model_dim.is_multiple_of(Panels::ROWS)
+    }
+
     fn staging_bytes(&self, scheme: Scheme) -> usize {
         if self.stage == 2 && self.form(scheme) == Form::Unswapped { self.tokens * 2 * Panels::ROWS } else { 0 }
     }
@@ -150,6 +155,7 @@ impl Config {
             .define("STAGES", self.stages(scheme))
             .define("STAGING_BYTES", self.staging_bytes(scheme))
             .define("ROW_SCALES", self.form(scheme) == Form::RowScaled)
+            .define("IN_PLACE", options.masked && !is_first && self.stores_in_place(&problem, scheme))
             .define("DOWEIGHT", weighing_stage(&problem, options.masked) == Some(self.stage))
             .define("SHARED_BYTES", self.shared_bytes(scheme, self.stages(scheme)))
     }
@@ -203,15 +209,15 @@ pub struct Sources {
     pub prepare: Source,
     pub gate_up: Source,
     pub down: Source,
-    /// The sum, or a masked call's copy.
-    pub combine: Source,
+    /// The sum, or a masked call's copy if it needs one.
+    pub combine: Option<Source>,
     /// It runs before each GEMM, in the form that needs it.
     pub rescale: Option<Source>,
 }
 
 impl Sources {
     pub fn iter(&self) -> impl Iterator<Item = &Source> {
-        [&self.prepare, &self.gate_up, &self.down, &self.combine].into_iter().chain(&self.rescale)
+        [&self.prepare, &self.gate_up, &self.down].into_iter().chain(&self.combine).chain(&self.rescale)
     }
 }
 
@@ -241,6 +247,7 @@ impl Pair {
         let Options { ue8m0, fp8_input, masked } = options;
         let scheme = self.gate_up.scheme(problem, panels);
         let rescale = || Source::new::<RescaleArgs>("moe_rescale", include_str!("rescale.cu"));
+        let unmask = || Source::new::<UnmaskArgs>("moe_unmask", include_str!("unmask.cu"));
         let combine = Source::new::<CombineArgs>("moe_combine", include_str!("combine.cu"))
             .define("DTYPE", problem.dtype as usize)
             .define("TOPK", problem.topk)
@@ -255,7 +262,7 @@ impl Pair {
                 .define("MASKED", masked),
             gate_up: self.gate_up.source(problem, panels, options),
             down: self.down.source(problem, panels, options),
-            combine: if masked { Source::new::<UnmaskArgs>("moe_unmask", include_str!("unmask.cu")) } else { combine },
+            combine: if masked { (!self.down.stores_in_place(problem, scheme)).then(unmask) } else { Some(combine) },
             rescale: (self.gate_up.form(scheme) == Form::RowScaled).then(rescale),
         }
     }

@@ -63,12 +63,15 @@ fn cluster_cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
     let (scheme, ranks) = (config.scheme(problem, Panels::fastest(problem.weights)), config.cluster);
     let [[slices, blocks], [row_tiles, _]] = Panels::counts(problem.model_dim, problem.inter_dim);
     let items = (touched(problem, problem.token as f64) + f64::from(problem.has_shared_expert())) * slices as f64;
-    let (clusters, bytes) = ((chip.resident(ranks) / ranks) as f64, scheme.panels.bytes() as f64);
+    // A GPC has up to 18 SMs, so it holds no more clusters of seven than of eight.
+    let room = if ranks == 7 { 8 } else { ranks };
+    let (clusters, bytes) = ((chip.resident(room) / room) as f64, scheme.panels.bytes() as f64);
     let panel_us = panel_clocks(config, scheme, 1.0).max(bytes / LOADED_BYTES_PER_CLOCK) / CLOCKS_PER_US;
     let busy = (blocks + row_tiles).div_ceil(ranks) as f64 * panel_us + 0.5;
-    let round_us = |items: f64| overlapped(busy, items * (blocks + row_tiles) as f64 * bytes / chip.bytes_per_us);
+    let item_us = 1.15 * (blocks + row_tiles) as f64 * bytes / chip.bytes_per_us;
+    let round_us = |items: f64| overlapped(busy, items * item_us);
     let whole_rounds = (items / clusters).ceil() - 1.0;
-    4.0 + whole_rounds * round_us(clusters) + round_us(items - whole_rounds * clusters)
+    5.0 + whole_rounds * round_us(clusters) + round_us(items - whole_rounds * clusters)
 }
 
 pub fn candidates(chip: Chip, problem: &MoeProblem) -> Vec<Candidate> {

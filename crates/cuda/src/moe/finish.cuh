@@ -1,7 +1,8 @@
 // What a MoE GEMM's 256 math threads do with an item's sums: add its parts, activate, requantise and store.
 //
-// Macros   Those of totals.cuh; DOWEIGHT, to apply routing weights: in stage 1 before the bias, and in stage 2 after
-// it.
+// Macros   Those of totals.cuh.
+//          DOWEIGHT, to apply routing weights: in stage 1 before the bias, and in stage 2 after it.
+//          IN_PLACE, for a second GEMM whose `out` is a masked call's output, in whole rows.
 #pragma once
 #include "rows.cuh"
 #include "schedule.cuh"
@@ -115,13 +116,17 @@ class Finisher {
   INLINE void store_results(const Args& args, const Item& item, const Totals& total, float4 factor, float4 bias) {
     const u32 first = threadIdx.x % 4 * 2, rows = uniform(item.tile.rows);
     u8* to[2];
-    UNROLLED_FOR (int e = 0; e < 2; e++)
-      to[e] = results_plane(args, item) + result_at(item.tile.first_row + first + e, threadIdx.x / 4 * 8);
+    const u32 pitch = IN_PLACE ? args.expert_tiles * RESULT_BYTES : RESULT_BYTES;
+    UNROLLED_FOR (int e = 0; e < 2; e++) {
+      const u32 row = item.tile.first_row + first + e, byte = threadIdx.x / 4 * 8;
+      to[e] = IN_PLACE ? args.out + (u64(row) * pitch + item.row_tile * RESULT_BYTES + byte)
+                       : results_plane(args, item) + result_at(row, byte);
+    }
     UNROLLED_FOR (int c = 0; c < ACC / 2; c++) {
       const int token = c / 2 * 8 + c % 2;
       if (token % 16 == 0 && token >= rows) break;
       const float weight = routing_weight(args, item, first + token);
-      store_if(int(rows - first) > token, to[c % 2] + c / 2 * 8 * RESULT_BYTES,
+      store_if(int(rows - first) > token, to[c % 2] + c / 2 * 8 * pitch,
                round_results(weighted(2, affine(four_rows(total, c), factor, bias), weight)));
     }
   }

@@ -57,8 +57,8 @@ struct Gemm {
     matrix: Matrix,
     /// Where in the workspace its tokens lie, and their scales.
     input: [usize; 2],
-    /// Where in the workspace it writes.
-    output: usize,
+    /// Where in the workspace it writes, unless it writes the call's output.
+    output: Option<usize>,
 }
 
 pub struct MoePlan {
@@ -72,7 +72,7 @@ pub struct MoePlan {
     rescale: Option<Function>,
     gate_up: Gemm,
     down: Gemm,
-    combine: Function,
+    combine: Option<Function>,
 }
 
 impl MoePlan {
@@ -84,6 +84,8 @@ impl MoePlan {
         let at = Workspace::new(context.chip, &MoeProblem { token: spec.rows(), ..*problem }, scheme, tile_rows);
         let [gate_up, down] = pack::arrange(&spec.layout, panels).0;
         let small = |source| context.function(source)?.beside_big_kernels();
+        // With many tokens, the sum gains more from a large L1 for its loads in flight than from starting early.
+        let last = |source| if tile_rows <= 32 { small(source) } else { context.function(source) };
         Ok(Self {
             context,
             spec: *spec,
@@ -98,17 +100,16 @@ impl MoePlan {
                 geometry: pair.gate_up.geometry(context.chip, problem, scheme),
                 matrix: gate_up,
                 input: [at.tokens, at.token_scales],
-                output: at.intermediate,
+                output: Some(at.intermediate),
             },
             down: Gemm {
                 kernel: context.function(&sources.down)?,
                 geometry: pair.down.geometry(context.chip, problem, scheme),
                 matrix: down,
                 input: [at.intermediate, at.intermediate_scales],
-                output: at.results,
+                output: sources.combine.is_some().then_some(at.results),
             },
-            // With many tokens, the sum gains more from a large L1 for its loads in flight than from starting early.
-            combine: if tile_rows <= 32 { small(&sources.combine)? } else { context.function(&sources.combine)? },
+            combine: sources.combine.as_ref().map(last).transpose()?,
         })
     }
 
@@ -218,7 +219,7 @@ impl MoePlan {
             tiles: base.at(at.tiles),
             token_of_row: base.at(at.token_of_row),
             weight_of_row: if self.gemms_weigh() { base.at(at.weight_of_row) } else { Pointer::NULL },
-            out: base.at(gemm.output),
+            out: gemm.output.map_or_else(|| chunk.out.at(2 * tiles.start * Panels::ROWS), |offset| base.at(offset)),
             out_scales: base.at(at.intermediate_scales),
             partials: base.at(at.partials),
             counters: base.at(at.counters),
@@ -234,13 +235,14 @@ impl MoePlan {
 
     /// Weights and sums each token's results, in these tiles of columns.
     fn combine(&self, stream: Stream, chunk: &Chunk<'_>, tiles: Range<usize>) -> Result<()> {
+        let Some(kernel) = self.combine else { return Ok(()) };
         let (problem, at) = (&self.spec.problem, &self.workspace);
         let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
         let (results, out) = (chunk.workspace.at(at.results), chunk.out.at(2 * columns.start));
         let (out_chunks, out_pitch) = (columns.len() / 8, problem.model_dim / 8);
         if self.spec.capacity.is_some() {
             let geometry = Geometry { grid: [self.ctas_per_expert(), problem.expert], ..Geometry::new(0, 256) };
-            return self.combine.launch(
+            return kernel.launch(
                 stream,
                 &geometry,
                 &[],
@@ -261,7 +263,7 @@ impl MoePlan {
             planes_each,
         };
         let warps = chunk.tokens * tiles.len().div_ceil(planes_each);
-        self.combine.launch(stream, &Geometry::new(warps.div_ceil(4), 128), &[], &args)
+        kernel.launch(stream, &Geometry::new(warps.div_ceil(4), 128), &[], &args)
     }
 
     /// The sort admits only the ids of local experts, so no routing leads a kernel outside the weights.

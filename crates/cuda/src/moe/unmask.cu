@@ -1,4 +1,4 @@
-// A masked call's last launch, in place of the sum: it copies the results of the rows in use to the output.
+// A masked call's last launch, if its second GEMM cannot store in place: it copies the rows in use to the output.
 // blockIdx.y is the expert, whose warps take one row's share of one plane at a time.
 //
 // PDL      The counts are read before the wait: this grid is admitted only after the sort has ended.

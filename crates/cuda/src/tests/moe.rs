@@ -68,7 +68,7 @@ fn the_kernels_for_masked_and_quantised_tokens_compile_cleanly() {
     let of_scheme = |problem: MoeProblem| {
         let options = Options { fp8_input: true, masked: true, ue8m0: false };
         let sources = pair(Libtype::Wgmma, 16).sources(&problem, Panels::fastest(problem.weights), options);
-        [sources.prepare, sources.combine]
+        [sources.prepare, sources.down].into_iter().chain(sources.combine)
     };
     assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));
 }

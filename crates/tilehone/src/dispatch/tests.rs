@@ -31,6 +31,7 @@ fn call() -> Call<'static> {
         problem: gemm(64),
         is_optional: false,
         local_tokens: None,
+        local_part: None,
         slow_path: None,
         suits: &|_| true,
         plan: &|_| Ok(Box::new(Idle)),
@@ -171,7 +172,7 @@ fn a_call_whose_row_is_optional_is_no_miss() {
 
 #[test]
 fn a_rank_s_share_of_the_experts_gives_its_local_tokens() {
-    let local = |token, filter| {
+    let spec = |token, filter| {
         let problem = MoeProblem {
             token,
             model_dim: 7168,
@@ -186,8 +187,14 @@ fn a_rank_s_share_of_the_experts_gives_its_local_tokens() {
         };
         let layout =
             ExpertLayout { shape: problem.expert_shape(), bias1: false, bias2: false, folded: false, bytes: 0 };
-        local_tokens(&Spec::Moe(MoeSpec { filter, ..MoeSpec::timed(problem, layout) }))
+        Spec::Moe(MoeSpec { filter, ..MoeSpec::timed(problem, layout) })
     };
+    let local = |token, filter| local_tokens(&spec(token, filter));
+    let slots = |token| match local_part(&spec(token, ExpertFilter::Map(384))) {
+        Some(Problem::Moe(part)) => Some(part.token * part.topk),
+        _ => None,
+    };
+    assert_eq!([0, 1, 4, 8].map(slots), [None, Some(1), Some(4), None]);
     assert_eq!(
         [1024, 9, 2, 1, 0].map(|token| local(token, ExpertFilter::Map(384))),
         [Some(128), Some(2), Some(1), None, None]
