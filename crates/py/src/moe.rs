@@ -19,7 +19,7 @@ use crate::route::CheckedRouter;
 /// A MoE's spec with its floats as bits, so that it can be hashed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct MoeKey {
-    call: (MoeProblem, tilehone_core::ExpertLayout, ExpertFilter, bool),
+    call: (MoeProblem, tilehone_core::ExpertLayout, ExpertFilter, [bool; 2]),
     floats: (Option<u32>, [u32; 2]),
     tokens: (Option<[usize; 3]>, Option<usize>),
     router: Option<([usize; 3], Dtype, Score, [bool; 3], u32)>,
@@ -27,9 +27,20 @@ pub(crate) struct MoeKey {
 
 impl MoeKey {
     fn of(spec: MoeSpec) -> Self {
-        let MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity, router } = spec;
+        let MoeSpec {
+            problem,
+            layout,
+            filter,
+            swiglu_limit,
+            ue8m0,
+            as_sglang,
+            betas,
+            x_scale_strides,
+            capacity,
+            router,
+        } = spec;
         Self {
-            call: (problem, layout, filter, ue8m0),
+            call: (problem, layout, filter, [ue8m0, as_sglang]),
             floats: (swiglu_limit.map(f32::to_bits), betas.map(f32::to_bits)),
             tokens: (x_scale_strides, capacity),
             router: router.map(
@@ -53,6 +64,7 @@ pub(crate) struct MoePlan {
 }
 
 /// `filter` is whether it is a mask rather than a map, and its length. A masked call has a `capacity`.
+/// `activations` may be `fp8_as_sglang`, which only the SGLang plug-in asks for.
 #[pyfunction]
 pub(crate) fn plan_moe(
     py: Python<'_>,
@@ -74,6 +86,8 @@ pub(crate) fn plan_moe(
 ) -> Result<MoePlan> {
     let (layout, (token, topk)) = (layout.0, size);
     let ExpertShape { expert, model_dim, inter_dim, format, .. } = layout.shape;
+    let as_sglang = activations == Some("fp8_as_sglang");
+    let activations = if as_sglang { Some("fp8") } else { activations };
     let problem = MoeProblem {
         token,
         model_dim,
@@ -94,7 +108,8 @@ pub(crate) fn plan_moe(
     let (beta, linear_beta) = betas.unwrap_or_default();
     let betas = [beta.unwrap_or(MoeSpec::BETAS[0]), linear_beta.unwrap_or(MoeSpec::BETAS[1])];
     let (x_scale_strides, router) = (x_scale_strides.map(Into::into), router.map(|router| router.0));
-    let spec = MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, betas, x_scale_strides, capacity, router };
+    let spec =
+        MoeSpec { problem, layout, filter, swiglu_limit, ue8m0, as_sglang, betas, x_scale_strides, capacity, router };
     let plan = device
         .moes
         .get_or_plan(py, (MoeKey::of(spec), optional), || device.inner.plan_call(&Spec::Moe(spec), optional))?;

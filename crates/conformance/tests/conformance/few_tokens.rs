@@ -31,6 +31,16 @@ fn more_items_than_clusters_and_the_longest_rows_are_right() {
 }
 
 #[test]
+fn sglangs_roundings_stay_within_the_limit() {
+    let case = |token| {
+        let mut case = Moe::random(problem(FP8, token, [1024, 256, 8, 2]));
+        case.spec.as_sglang = true;
+        case
+    };
+    check_chosen([3, 40, 700].map(case), for_few_tokens);
+}
+
+#[test]
 fn repeated_stray_and_mapped_experts_are_right() {
     let strays = [0, -1, 40, 3, i32::MAX, i32::MIN, 1024, 3, 65_536 + 2, 39, 7];
     let cases = [(FP8, 8, 32), (INT4, 3, 5)].into_iter().flat_map(|(scheme, token, topk)| {

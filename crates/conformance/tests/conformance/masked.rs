@@ -55,7 +55,7 @@ fn the_expected_count_only_chooses_the_kernel() {
     let (many, few) = ([300, 0, 257, 129, 64, 300], [0, 1, 0, 0, 2, 0]);
     let cases = [FP8, A8W4, INT4].into_iter().flat_map(|scheme| {
         [(0, many), (1, many), (1800, few), (1800, many), (1 << 20, few)]
-            .map(|(token, counts)| case(scheme.into(), token, WIDTHS, 300, &counts))
+            .map(|(token, counts)| case(scheme.into(), token, [512, 128], 300, &counts))
     });
     check_all(cases, 1);
 }

@@ -53,7 +53,7 @@ impl Config {
         let memory = (batch * ((n + m) * row_bytes(problem) + 2 * m * n)) as f64 / chip.bytes_per_us;
         // An SM does 2,048 multiplications a clock.
         let math = (batch * n * k) as f64 * m as f64 / (0.85 * 2048.0 * CLOCKS_PER_US * chip.sms as f64);
-        let us = 3.5 + 1.1 * overlapped(memory, math);
+        let us = 2.3 + k as f64 / 2400.0 + 1.05 * overlapped(memory, math);
         match m {
             _ if !has_aligned_rows(problem) => 2.0 * us,
             ..=MOST_STREAMED_TOKENS => us,

@@ -12,3 +12,11 @@ INLINE void mma(int type, float* d, const u32 (&a)[4], u32 b_low, u32 b_high) {
   if (type == BF16) MMA_16X8X16("bf16");
   else MMA_16X8X16("f16");
 }
+
+// Four 8x8 matrices of 16-bit values from shared memory. Lane 8i + r gives the address of row r of matrix i.
+INLINE void load_matrices(u32* words, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}

@@ -8,6 +8,7 @@ use tilehone_core::{
 };
 
 use super::args::{CombineArgs, GemmArgs, PrepareArgs, RescaleArgs, UnmaskArgs};
+use super::rounding::Rounding;
 use super::scheme::Scheme;
 use super::{cluster, pack};
 use crate::chip::{Chip, SHARED_LIMIT};
@@ -85,11 +86,6 @@ impl Config {
         if self.form(scheme) == Form::Unswapped { 64 } else { 16 }
     }
 
-    /// Whether the second GEMM of a masked call can store whole tiles in the output, so that no copy need follow it.
-    fn stores_in_place(&self, problem: &MoeProblem, scheme: Scheme) -> bool {
-        self.form(scheme) != Form::Unswapped && problem.model_dim.is_multiple_of(Panels::ROWS)
-    }
-
     fn staging_bytes(&self, scheme: Scheme) -> usize {
         if self.stage == 2 && self.form(scheme) == Form::Unswapped { self.tokens * 2 * Panels::ROWS } else { 0 }
     }
@@ -148,26 +144,31 @@ impl Config {
             Form::Unswapped => Source::new::<GemmArgs>("moe_unswapped", include_str!("unswapped.cu")),
         };
         let (source, is_first) = (scheme.define_tokens(scheme.panels.define(source)), self.stage == 1);
-        define_activation(source, is_first.then_some(problem.activation), is_first && options.ue8m0)
+        let rounding = if is_first { options.rounding } else { Rounding::Plain };
+        define_activation(rounding.define(source), is_first.then_some(problem.activation))
             .define("STAGE", self.stage)
             .define("TOKENS", self.tokens)
             .define("RANKS", self.ranks(&problem, scheme))
             .define("STAGES", self.stages(scheme))
             .define("STAGING_BYTES", self.staging_bytes(scheme))
             .define("ROW_SCALES", self.form(scheme) == Form::RowScaled)
-            .define("IN_PLACE", options.masked && !is_first && self.stores_in_place(&problem, scheme))
+            .define("IN_PLACE", options.masked && !is_first && stores_in_place(&problem))
             .define("DOWEIGHT", weighing_stage(&problem, options.masked) == Some(self.stage))
             .define("SHARED_BYTES", self.shared_bytes(scheme, self.stages(scheme)))
     }
 }
 
 /// Defines the macros of `totals.cuh`, for a kernel that may have no activation.
-pub fn define_activation(source: Source, activation: Option<Activation>, ue8m0: bool) -> Source {
+pub fn define_activation(source: Source, activation: Option<Activation>) -> Source {
     source
         .define("GELU", activation == Some(Activation::Gelu))
         .define("GELU_TANH", activation == Some(Activation::GeluTanh))
         .define("SITU", activation == Some(Activation::Situv2))
-        .define("UE8M0", ue8m0)
+}
+
+/// Whether the second GEMM of a masked call can store whole tiles in the output, so that no copy need follow it.
+fn stores_in_place(problem: &MoeProblem) -> bool {
+    problem.model_dim.is_multiple_of(Panels::ROWS)
 }
 
 /// The GEMM that applies the routing weights, unless the final sum does. A slot's result is stored in the operator's
@@ -186,21 +187,26 @@ pub struct Pair {
 /// What is compiled in besides the problem and the form of the weights.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Options {
-    pub ue8m0: bool,
+    pub rounding: Rounding,
     pub fp8_input: bool,
     pub masked: bool,
 }
 
 impl Options {
-    pub const fn of(spec: &MoeSpec) -> Self {
-        Self { ue8m0: spec.ue8m0, fp8_input: spec.x_scale_strides.is_some(), masked: spec.capacity.is_some() }
+    pub fn of(spec: &MoeSpec) -> Self {
+        Self {
+            rounding: Rounding::of(spec),
+            fp8_input: spec.x_scale_strides.is_some(),
+            masked: spec.capacity.is_some(),
+        }
     }
 
     /// Those that a call of `problem` may have.
     fn all(problem: &MoeProblem) -> impl Iterator<Item = Self> {
-        let (rounds, masks) = (MoeSpec::allows_ue8m0(problem), problem.topk == 1);
-        let all = (0..8).map(|bits| Self { ue8m0: bits & 1 > 0, fp8_input: bits & 2 > 0, masked: bits & 4 > 0 });
-        all.filter(move |options| (rounds || !options.ue8m0) && (masks || !options.masked))
+        let inputs = if problem.topk == 1 { 0..4 } else { 0..2 };
+        Rounding::all(problem).iter().flat_map(move |&rounding| {
+            inputs.clone().map(move |bits| Self { rounding, fp8_input: bits & 1 > 0, masked: bits & 2 > 0 })
+        })
     }
 }
 
@@ -244,7 +250,7 @@ impl Pair {
     }
 
     pub fn sources(&self, problem: &MoeProblem, panels: Panels, options: Options) -> Sources {
-        let Options { ue8m0, fp8_input, masked } = options;
+        let Options { rounding, fp8_input, masked } = options;
         let scheme = self.gate_up.scheme(problem, panels);
         let rescale = || Source::new::<RescaleArgs>("moe_rescale", include_str!("rescale.cu"));
         let unmask = || Source::new::<UnmaskArgs>("moe_unmask", include_str!("unmask.cu"));
@@ -256,13 +262,12 @@ impl Pair {
             .define("SMALL_TILES", self.gate_up.tokens <= 32);
         Sources {
             prepare: scheme
-                .define_tokens(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu")))
-                .define("UE8M0", ue8m0)
+                .define_tokens(rounding.define(Source::new::<PrepareArgs>("moe_prepare", include_str!("prepare.cu"))))
                 .define("FP8_INPUT", fp8_input)
                 .define("MASKED", masked),
             gate_up: self.gate_up.source(problem, panels, options),
             down: self.down.source(problem, panels, options),
-            combine: if masked { (!self.down.stores_in_place(problem, scheme)).then(unmask) } else { Some(combine) },
+            combine: if masked { (!stores_in_place(problem)).then(unmask) } else { Some(combine) },
             rescale: (self.gate_up.form(scheme) == Form::RowScaled).then(rescale),
         }
     }
@@ -276,7 +281,7 @@ impl Pair {
             for options in Options::all(problem) {
                 sources.extend(self.sources(problem, panels, options).iter().cloned());
                 if self.gate_up.cluster > 1 {
-                    sources.extend(cluster::sources(problem, panels, options.ue8m0, None));
+                    sources.extend(cluster::sources(problem, panels, options.rounding, None));
                 }
             }
         }

@@ -4,6 +4,7 @@
 // addresses in registers:
 //   acquire(at), release(at)         wait for a stage, and free it;
 //   panel_of(at), scales_of(at)      the addresses of its weights, and of its tokens' scales;
+//   rows_of(at)                      the address of its tokens;
 //   weights_of(at), tokens_of(at)    the descriptors' addresses of the warpgroup's weights, and of the tokens;
 //   block_scales(at)                 the scales of FP8 weights, by pass;
 //   share, scales_at                 the lane's part of a panel, and of the tokens' scales.

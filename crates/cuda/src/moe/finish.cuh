@@ -79,6 +79,9 @@ INLINE uint2 round_results(float4 sums) {
 INLINE u8* results_plane(const Args& args, const Item& item) {
   return args.out + u64(item.row_tile * args.plane_rows) * RESULT_BYTES;
 }
+INLINE u8* in_output(const Args& args, const Item& item, u32 row) {
+  return args.out + (u64(row) * args.expert_tiles + item.row_tile) * RESULT_BYTES;
+}
 // The biases of the rows (w, g), where `index` is 8w + g.
 INLINE float4 biases(const Args& args, const Item& item, u32 index) {
   return args.bias ? reinterpret_cast<const float4*>(args.bias)[item.slab(args) * 64 + index] : float4{};
@@ -119,8 +122,7 @@ class Finisher {
     const u32 pitch = IN_PLACE ? args.expert_tiles * RESULT_BYTES : RESULT_BYTES;
     UNROLLED_FOR (int e = 0; e < 2; e++) {
       const u32 row = item.tile.first_row + first + e, byte = threadIdx.x / 4 * 8;
-      to[e] = IN_PLACE ? args.out + (u64(row) * pitch + item.row_tile * RESULT_BYTES + byte)
-                       : results_plane(args, item) + result_at(row, byte);
+      to[e] = IN_PLACE ? in_output(args, item, row) + byte : results_plane(args, item) + result_at(row, byte);
     }
     UNROLLED_FOR (int c = 0; c < ACC / 2; c++) {
       const int token = c / 2 * 8 + c % 2;

@@ -6,6 +6,7 @@ mod config;
 mod cost;
 pub mod pack;
 mod plan;
+mod rounding;
 mod scheme;
 pub mod workspace;
 
@@ -13,6 +14,8 @@ pub mod workspace;
 pub use config::Options;
 pub use config::{Config, Pair, REGISTRY};
 pub use cost::candidates;
+#[cfg(test)]
+pub use rounding::Rounding;
 use tilehone_core::{MoeSpec, Plan, Result};
 
 use crate::runtime::Context;

@@ -16,6 +16,7 @@ struct Consumer {
   INLINE u32 weights_of(const Ring& at) const {
     return base / 16 + (PANELS_AT + at.stage * WEIGHT_BYTES) / 16 + warp / 4 * 512;
   }
+  INLINE u32 rows_of(const Ring& at) const { return base + TOKENS_AT + at.stage * TOKEN_BYTES; }
   INLINE u32 tokens_of(const Ring& at) const { return base / 16 + (TOKENS_AT + at.stage * TOKEN_BYTES) / 16; }
   INLINE float2 block_scales(const Ring& at) const {
     const float2 both = *shared_address<float2>(scales_of(at) + TOKEN_SCALE_BYTES);

@@ -1,7 +1,7 @@
 // The form in which the tokens and the intermediate reach a MoE's MMAs: rows of blocks of 128 values.
 //
 // Macros   ACTIVATIONS, what the reference quantises to. DTYPE, the operator's type.
-//          UE8M0: FP8 scales are powers of two.
+//          UE8M0: FP8 scales are powers of two. AS_SGLANG: FP8 codes are those of SGLang's quantiser.
 //          WIDE = 0: e4m3 with an f32 scale per block. MX scales are folded in, relative to the block's largest.
 //          WIDE = 1: MMA_TYPE. MX values are dequantised, which bf16 holds exactly; FP8 keeps its scale.
 //          TERMS = 2: bf16 tokens as the sum of two e4m3 terms, a plane each, with one scale per block. That is exact
@@ -39,8 +39,11 @@ INLINE void store_block(Values& v, bool live, const Place& to, float* scale_to, 
   if constexpr (AS_GIVEN) {
     static_assert(!AS_GIVEN || ACTIVATIONS == AS_FP8, "other activations have other scales");
   } else if constexpr (ACTIVATIONS == AS_FP8) {
-    scale = fp8_scale<UE8M0>(largest_in_eight_lanes(largest_of(v)));
-    divide(v, scale);
+    const u32 largest = max(largest_in_eight_lanes(largest_of(v)), __float_as_uint(AS_SGLANG ? 1e-10f : 0));
+    scale = fp8_scale<UE8M0>(largest);
+    if (AS_SGLANG)
+      UNROLLED_FOR (int i = 0; i < 16; i++) v[i / 4][i % 4] *= __fdividef(448.f, __uint_as_float(largest));
+    else divide(v, scale);
     if (WIDE)
       UNROLLED_FOR (int i = 0; i < 16; i++)
         v[i / 4][i % 4] = round_to_e4m3(fmaxf(fminf(v[i / 4][i % 4], 448.f), -448.f));

@@ -1,7 +1,7 @@
 // The sums that a MoE GEMM's 256 math threads hold, and the arithmetic that follows them.
 //
 // Macros   TOKENS, the most rows in a tile; GELU, GELU_TANH or SITU, in place of the plain sigmoid forms; UE8M0, to
-//          round gate, up and SiLU to bf16.
+//          round gate, up and SiLU to bf16; AS_SGLANG, to round only gate and up.
 #pragma once
 #include "decoder.cuh"
 #include "numbers.cuh"
@@ -27,8 +27,8 @@ INLINE float4 affine(float4 sums, float4 factor, float4 bias) {
           fmaf(sums.w, factor.w, bias.w)};
 }
 
-// A value as vLLM would store it between two of its kernels, if its roundings are asked for.
-INLINE float as_stored(float value) { return UE8M0 ? __uint_as_float(pack_pair(BF16, 0, value)) : value; }
+// A value as an engine would store it between two of its kernels.
+INLINE float as_stored(float value) { return __uint_as_float(pack_pair(BF16, 0, value)); }
 
 // The value, eased into the range from -bound to bound.
 INLINE float soft_cap(float value, float bound) {
@@ -39,7 +39,7 @@ INLINE float soft_cap(float value, float bound) {
 // `args` has `limit`, `alpha` and `up_offset`, of gate * sigmoid(alpha * gate) * (up + up_offset), and Situv2's `beta`
 // and `linear_beta`.
 INLINE float activate(const auto& args, float gate, float up) {
-  gate = as_stored(gate), up = as_stored(up);
+  if (UE8M0 || AS_SGLANG) gate = as_stored(gate), up = as_stored(up);
   gate = min_or_nan(gate, args.limit), up = max_or_nan(min_or_nan(up, args.limit), -args.limit);
   if (GELU) return 0.5f * gate * (1 + erff(gate * 0.70710678f)) * up;
   // Flushing subnormals changes only sigmoids below 2^-126, and halves the instructions.
@@ -47,7 +47,7 @@ INLINE float activate(const auto& args, float gate, float up) {
   if (GELU_TANH) sigmoid *= fmaf(0.044715f * gate, gate, 1);
   asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 0f3f800000; rcp.approx.ftz.f32 %0, %0;" : "+f"(sigmoid));
   if (SITU) return soft_cap(gate, args.beta) * sigmoid * soft_cap(up, args.linear_beta);
-  return as_stored(gate * sigmoid) * (up + args.up_offset);
+  return (UE8M0 ? as_stored(gate * sigmoid) : gate * sigmoid) * (up + args.up_offset);
 }
 
 // The intermediate of two neighbouring columns, in the operator's type, from {gate, gate, up, up}.

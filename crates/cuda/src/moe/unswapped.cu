@@ -132,8 +132,11 @@ INLINE void store_results(const Args& args, const Item& item, u32 slot, u32 warp
   const u32 lane = lane_id(), first_row = item.tile.first_row + 16 * warp;
   const u32 staged = shared_base() + STAGING_AT + 16 * warp * RESULT_BYTES;
   u32 to[2];
-  UNROLLED_FOR (int i = 0; i < 2; i++)
-    to[i] = staged + result_at(first_row + lane / 4, 64 * i + lane % 4 * 16) - first_row * RESULT_BYTES;
+  UNROLLED_FOR (int i = 0; i < 2; i++) {
+    const u32 byte = 64 * i + lane % 4 * 16;
+    to[i] = staged + (IN_PLACE ? lane / 4 * RESULT_BYTES + byte
+                               : result_at(first_row + lane / 4, byte) - first_row * RESULT_BYTES);
+  }
   uint2 low[2];
   stores_wait<0>();
   __syncwarp();
@@ -146,9 +149,11 @@ INLINE void store_results(const Args& args, const Item& item, u32 slot, u32 warp
   });
   fence_async_proxy();
   __syncwarp();
-  if (elect_one())
-    store_run(results_plane(args, item) + first_row * RESULT_BYTES, staged,
-              min(16, item.tile.rows - 16 * warp) * RESULT_BYTES);
+  const u32 rows = min(16, item.tile.rows - 16 * warp);
+  if (!IN_PLACE && elect_one())
+    store_run(results_plane(args, item) + first_row * RESULT_BYTES, staged, rows * RESULT_BYTES);
+  if (IN_PLACE && lane < rows)
+    store_run(in_output(args, item, first_row + lane), staged + lane * RESULT_BYTES, RESULT_BYTES);
   stores_commit();
 }
 

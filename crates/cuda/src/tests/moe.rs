@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use tilehone_core::{
-    Activation, ActivationFormat, Dtype, ExpertLayout, ExpertShape, Holds, Libtype, MoeProblem, MoeSpec, Router, Score,
-    Variant, WeightFormat,
+    Activation, ActivationFormat, Dtype, ExpertLayout, ExpertShape, Holds, Libtype, MoeProblem, Router, Score, Variant,
+    WeightFormat,
 };
 
 use super::compile::assert_clean;
@@ -13,7 +13,7 @@ use super::{chip, schemes};
 use crate::chip::{Arch, SHARED_LIMIT};
 use crate::formats::Panels;
 use crate::moe::workspace::Workspace;
-use crate::moe::{self as fused, Options, Pair, cluster, pack};
+use crate::moe::{self as fused, Options, Pair, Rounding, cluster, pack};
 use crate::route;
 use crate::runtime::Source;
 
@@ -51,10 +51,11 @@ fn every_scheme_compiles_cleanly_for_the_smallest_and_the_largest_tiles() {
 }
 
 #[test]
-fn the_kernels_that_weigh_fp16_results_or_take_ue8m0_scales_compile_cleanly() {
+fn the_kernels_that_weigh_fp16_results_or_round_as_engines_do_compile_cleanly() {
     let of_problem = |pair: Pair, problem: MoeProblem| {
-        let (panels, options) = (Panels::fastest(problem.weights), Options { ue8m0: true, ..Options::default() });
-        let rounding = MoeSpec::allows_ue8m0(&problem).then(|| pair.sources(&problem, panels, options));
+        let panels = Panels::fastest(problem.weights);
+        let options = Rounding::all(&problem)[1..].iter().map(|&rounding| Options { rounding, ..Options::default() });
+        let rounding = Vec::from_iter(options.map(|options| pair.sources(&problem, panels, options)));
         let in_fp16 = Panels { variant: Variant::for_tokens(problem.weights, Dtype::F16), ..panels };
         let weighing = pair.sources(&MoeProblem { dtype: Dtype::F16, ..problem }, in_fp16, Options::default());
         rounding.into_iter().flat_map(|sources| [sources.prepare, sources.gate_up]).chain([weighing.down])
@@ -66,9 +67,10 @@ fn the_kernels_that_weigh_fp16_results_or_take_ue8m0_scales_compile_cleanly() {
 #[test]
 fn the_kernels_for_masked_and_quantised_tokens_compile_cleanly() {
     let of_scheme = |problem: MoeProblem| {
-        let options = Options { fp8_input: true, masked: true, ue8m0: false };
+        let options = Options { fp8_input: true, masked: true, rounding: Rounding::Plain };
         let sources = pair(Libtype::Wgmma, 16).sources(&problem, Panels::fastest(problem.weights), options);
-        [sources.prepare, sources.down].into_iter().chain(sources.combine)
+        let tall = pair(Libtype::Wgmma, 128).sources(&problem, Panels::fastest(problem.weights), options);
+        [sources.prepare, sources.down, tall.down].into_iter().chain(sources.combine)
     };
     assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));
 }
@@ -88,11 +90,10 @@ fn routers() -> [Router; 6] {
 
 #[test]
 fn the_kernels_for_few_tokens_compile_cleanly() {
-    let alone = forms().map(|(problem, panels)| cluster::sources(&problem, panels, false, None));
-    let routed = routers()
-        .into_iter()
-        .zip(schemes())
-        .map(|(router, problem)| cluster::sources(&problem, Panels::fastest(problem.weights), false, Some(&router)));
+    let alone = forms().map(|(problem, panels)| cluster::sources(&problem, panels, Rounding::Plain, None));
+    let routed = routers().into_iter().zip(schemes()).map(|(router, problem)| {
+        cluster::sources(&problem, Panels::fastest(problem.weights), Rounding::Sglang, Some(&router))
+    });
     assert_clean(Arch::HOPPER, alone.chain(routed).flatten());
 }
 

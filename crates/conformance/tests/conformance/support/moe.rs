@@ -285,6 +285,7 @@ impl fmt::Display for Moe {
             (layout.shape.variant.zero_points, "zero_points"),
             (p.doweight_stage1, "doweight"),
             (ue8m0, "ue8m0"),
+            (self.spec.as_sglang, "as_sglang"),
             (layout.bias1, "bias1"),
             (layout.bias2, "bias2"),
             (layout.folded, "folded"),

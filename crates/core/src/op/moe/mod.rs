@@ -37,6 +37,10 @@ pub struct MoeSpec {
     /// Whether activations are rounded as vLLM rounds them: with scales that are powers of two, and with gate, up and
     /// the gate's SiLU each in bf16.
     pub ue8m0: bool,
+    /// Whether a GPU kernel should round as SGLang's do: gate and up to bf16, and FP8 codes from a product with an
+    /// approximate reciprocal, which breaks ties otherwise. That stays within the accuracy limit, so the reference and
+    /// the CPU ignore it, as do calls that [`MoeSpec::allows_ue8m0`] refuses.
+    pub as_sglang: bool,
     /// Situv2's bounds on the gate and on up. Other activations ignore them.
     pub betas: [f32; 2],
     /// Set if the tokens arrive as e4m3 codes with an f32 scale per 1x128. FP8 activations take them as they are, and
@@ -84,6 +88,7 @@ impl MoeSpec {
             filter,
             swiglu_limit: None,
             ue8m0: false,
+            as_sglang: false,
             betas,
             x_scale_strides,
             capacity,

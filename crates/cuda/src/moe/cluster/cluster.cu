@@ -35,6 +35,7 @@ struct Consumer {
   INLINE u32 weights_of(const Walk& at) const {
     return descriptor_address(base) + (PANELS_AT + at.stage * WEIGHT_BYTES) / 16 + warp / 4 * 512;
   }
+  INLINE u32 rows_of(const Walk& at) const { return base + at.step * TOKEN_BYTES; }
   INLINE u32 tokens_of(const Walk& at) const { return descriptor_address(base) + at.step * (TOKEN_BYTES / 16); }
   INLINE float2 block_scales(const Walk& at) const {
     const float2 both = *shared_address<float2>(base + BLOCK_SCALES_AT + 16 * at.stage);

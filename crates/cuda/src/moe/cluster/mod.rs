@@ -5,6 +5,7 @@ use tilehone_core::{Args, ExpertFilter, Libtype, MoeProblem, MoeSpec, Plan, Resu
 use super::args::{ClusterArgs, Gating, SumArgs};
 use super::config::{NEIGHBOUR_BYTES, define_activation};
 use super::pack::{self, Matrix};
+use super::rounding::Rounding;
 use super::scheme::Scheme;
 use crate::chip::SHARED_LIMIT;
 use crate::formats::Panels;
@@ -60,10 +61,10 @@ fn scheme(problem: &MoeProblem, panels: Panels) -> (Scheme, usize) {
 }
 
 /// The two kernels.
-pub fn sources(problem: &MoeProblem, panels: Panels, ue8m0: bool, router: Option<&Router>) -> [Source; 2] {
+pub fn sources(problem: &MoeProblem, panels: Panels, rounding: Rounding, router: Option<&Router>) -> [Source; 2] {
     let (scheme, stages) = scheme(problem, panels);
     let source = panels.define(Source::new::<ClusterArgs>("moe_cluster", include_str!("cluster.cu")));
-    let source = define_activation(scheme.define_tokens(source), Some(problem.activation), ue8m0)
+    let source = define_activation(scheme.define_tokens(rounding.define(source)), Some(problem.activation))
         .define("TOKENS", TOKENS)
         .define("STAGES", stages)
         .define("MOST_BLOCKS", MOST_BLOCKS)
@@ -88,7 +89,7 @@ pub struct ClusterPlan {
 impl ClusterPlan {
     pub fn new(context: &'static Context, spec: &MoeSpec, ranks: usize) -> Result<Self> {
         let (problem, panels) = (&spec.problem, pack::panels_of(&spec.layout)?);
-        let [multiply, sum] = sources(problem, panels, spec.ue8m0, spec.router.as_ref());
+        let [multiply, sum] = sources(problem, panels, Rounding::of(spec), spec.router.as_ref());
         context.preload(&[&multiply, &sum])?;
         let (multiply, sum) = (context.function(&multiply)?, context.function(&sum)?.beside_big_kernels()?);
         let ((scheme, stages), matrices) = (scheme(problem, panels), pack::arrange(&spec.layout, panels).0);
