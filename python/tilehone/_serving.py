@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ._moe import Activations
 from ._native import VERSION
-from ._tensors import BLOCK, HALVES
+from ._tensors import BLOCK, HALVES, is_dense
 
 Kind = Literal["linear", "moe"]
 
@@ -97,7 +97,7 @@ def half_linear_obstacle(w: Tensor) -> str | None:
         return reason
     if not w.numel() or w.shape[-1] % _SIZE_MULTIPLE:
         return f"K is not a multiple of {_SIZE_MULTIPLE}"
-    return None if w.is_contiguous() else "its rows do not lie one after another"
+    return None if is_dense(w, w.get_device()) else "its rows are not aligned, or do not lie one after another"
 
 
 def half_experts_obstacle() -> str | None:

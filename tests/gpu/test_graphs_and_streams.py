@@ -6,6 +6,7 @@ import torch
 import tilehone
 from aiter_calls import call
 from plain_torch import Experts, Linear, same_bits, tokens
+from tilehone import _half_linear
 
 # tilehone has opened no device and compiled nothing when this capture starts.
 COLD_CAPTURE = """
@@ -32,6 +33,24 @@ def captured(function):
 def test_a_process_may_make_its_first_call_inside_a_capture(device, python, tmp_path):
     done = python("-c", COLD_CAPTURE, TILEHONE_CACHE=tmp_path)
     assert done.stdout == "[512.0] [134]\n", done.stderr
+
+
+def test_no_call_of_a_decoding_step_waits_for_the_gpu(device):
+    layer, experts, w = Linear(device, 384, 256), Experts(device, "fp8"), tokens(device, 384, 256)
+    x, (y, gains, ids) = tokens(device, 4, 256), experts.inputs(4)
+    logits = torch.randn(4, experts.packed.experts, device=device)
+    for step in (
+        lambda: tilehone.linear(x, layer.packed),
+        lambda: tilehone.gemm_a16w16(x, w),
+        lambda: _half_linear.multiply(x, w, None, False, 64),
+        lambda: tilehone.moe(y, experts.packed, gains, ids),
+        lambda: tilehone.routed_moe(y, experts.packed, logits, tilehone.Routing(2)),
+    ):
+        step()
+        torch.cuda._sleep(1 << 30)
+        step()
+        assert not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize("m", [4, 300])

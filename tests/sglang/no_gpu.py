@@ -12,6 +12,8 @@ torch.compiler.set_stance("force_eager")
 
 from sglang.srt.distributed import parallel_state  # noqa: E402
 from sglang.srt.layers import quantization  # noqa: E402
+from sglang.srt.layers.moe.token_dispatcher import standard  # noqa: E402
+from sglang.srt.model_executor import model_runner  # noqa: E402
 from sglang.srt.models import registry  # noqa: E402, F401
 
 
@@ -20,6 +22,9 @@ def prepare():
     parallel_state.init_model_parallel_group = lambda *arguments, **options: make(
         *arguments, **options | {"use_pynccl": False, "use_custom_allreduce": False}
     )
+    # Only on a CPU does SGLang pad a model's sizes.
+    model_runner.adjust_config_with_unaligned_cpu_tp = lambda config, *_: config
+    standard.get_device = lambda: "cpu"
     # SGLang offers this format only where it has a kernel for it.
     quantization.QUANTIZATION_METHODS["mxfp4"] = quantization.Mxfp4Config
     # Loading needs this one kernel, to bring a fused layer's parts to one scale.

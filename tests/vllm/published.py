@@ -1,6 +1,7 @@
 """The published configs in the outside data, and what vLLM needs to build each one's model without a GPU."""
 
 import contextlib
+import os
 from unittest import mock
 
 from real_models import engine, folder_of
@@ -10,8 +11,6 @@ UNKNOWN_TO_VLLM = {"configs/DeepSeek-V4-Flash-FP8", "configs/Step-3.7-Flash-FP8"
 _ARGUMENTS = {
     # This checkpoint asks for an FP8 cache, for which its attention has no kernel here.
     "configs/GLM-5.2-NVFP4": {"kv_cache_dtype": "bfloat16"},
-    # Humming, which vLLM would ask about this one's linear layers, needs the driver.
-    "configs/DeepSeek-V4.1-Flash": {"linear_backend": "marlin"},
 }
 
 
@@ -27,6 +26,8 @@ def engine_for(shared, name, config, **arguments):
         if "V4.1" in name:
             if config.get("text_config", config)["engram_layer_ids"]:
                 arguments["engram_config"] = {"cpu_offload": False}
+            # Humming, which vLLM asks about the layers that we leave, needs the driver.
+            stack.enter_context(mock.patch.dict(os.environ, VLLM_DISABLED_KERNELS="HummingMxfp8LinearKernel"))
             # The first needs a tokeniser, and the others a GPU.
             stack.enter_context(mock.patch("vllm.models.deepseek_v41.nvidia.model.NgramHashState"))
             stack.enter_context(

@@ -86,6 +86,13 @@ def _groups(tp, dp, rank):
         yield
 
 
+def widen_grouped_scales(model):
+    """Does to DeepSeek-V4's `wo_a` what vLLM's DeepGEMM kernel does on a GPU."""
+    for layer in model.modules():
+        if getattr(layer, "is_bmm", False) and hasattr(layer, "weight_scale_inv"):
+            layer.weight_scale_inv.data = layer.weight_scale_inv.data.float()
+
+
 def skeleton(config):
     """The model with no weights: its parameters are on the meta device."""
     with torch.device("meta"):
@@ -112,6 +119,7 @@ def without_a_checkpoint(config):
     from tilehone.vllm._layers import is_unquantised, kind_of, layers_of, reason_left
 
     model = initialize_model(config)
+    widen_grouped_scales(model)
     for layer in layers_of(model):
         if reason_left(layer) and (kind_of(layer) == "moe" or not is_unquantised(layer)):
             # vLLM's kernels for the layers that it keeps cannot rearrange their weights without a GPU.

@@ -1,5 +1,6 @@
 """16-bit, per-channel FP8 and MXFP8 linear layers, and the batched projections, in vLLM's own layers."""
 
+import contextlib
 import json
 from unittest import mock
 
@@ -13,14 +14,16 @@ from vllm.model_executor.layers.attention import MLAAttention
 
 import checkpoints
 from plain_torch import FP8, GEMM_LIMIT, assert_rows_close, dequantize, rounded, tokens
-from tilehone.vllm._linear import kernel_of
 
 KIMI = checkpoints.LAYOUTS["compressed-tensors int4"]
 QUANTISED = [name for name, layout in checkpoints.LAYOUTS.items() if layout.linear_weights != "bf16"]
 
 
+@contextlib.contextmanager
 def ours_up_to_64(count):
-    return calls(int(0 < count <= 64))
+    """Packing weights again would wait for the GPU."""
+    with calls(int(0 < count <= 64)), mock.patch("tilehone._gemm._kept", side_effect=AssertionError):
+        yield
 
 
 def named(model, ending):
@@ -117,9 +120,7 @@ def test_deepseek_v4s_grouped_projection_is_ours_for_few_tokens(shared, count):
         attention = named(without_a_checkpoint(config), "layers.0.attn")
         layer, groups = attention.wo_a, attention.n_local_groups
         layer.weight.copy_(torch.randn(layer.weight.shape).to(FP8))
-        # On a GPU, vLLM's DeepGEMM kernel widens the scales while loading.
-        layer.weight_scale_inv.data = torch.randint(-3, 3, layer.weight_scale_inv.shape).float().exp2()
-        kernel_of(layer).process_weights_after_loading(layer)
+        layer.weight_scale_inv.copy_(torch.randint(-3, 3, layer.weight_scale_inv.shape).float().exp2())
         x = tokens("cpu", groups, count, layer.weight.shape[-1]).transpose(0, 1)
         attention.wo_b.forward = lambda z: z
         # vLLM's rotation, and its own GEMM, need a GPU.

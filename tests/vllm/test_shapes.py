@@ -22,8 +22,8 @@ from tilehone.vllm._layers import reason_left
 LAYOUTS = [(1, 1), (4, 1), (8, 8)]
 # vLLM can cut neither of these in four, and the second not at all.
 OTHER_LAYOUTS = {"SmolLM2-135M": [(1, 1), (3, 1)], "SmolLM2-360M": [(1, 1)]}
-# These are convolutions, single vectors, and a view of two other layers.
-NOT_GEMMS = ("conv1d", "_res_proj", "wk_weights_proj")
+# These are convolutions and single vectors.
+NOT_GEMMS = ("conv1d", "_res_proj")
 RUNS_AS = {"fp8_tensor": "fp8_channel"}
 
 
@@ -32,7 +32,7 @@ def format_of(layer, prefix, n, k):
     found = {
         name.removeprefix(prefix): p for name, p in layer.named_parameters(recurse=False) if name.startswith(prefix)
     }
-    codes = next(found[name] for name in ("weight_packed", "qweight", "weight") if name in found)
+    codes = next((found[name] for name in ("weight_packed", "qweight", "weight") if name in found), None)
     scales = next((found[name] for name in ("weight_scale_inv", "weight_scale", "scales") if name in found), None)
     if scales is None or type(layer.quant_method).__name__ == "DequantLinearMethod":
         return "bf16"
@@ -53,8 +53,16 @@ def layers_of(model):
     """How many layers have each shape, format and way of running."""
     found, names = Counter(), {}
     language = set((model.get_language_model() if supports_multimodal(model) else model).modules())
+    indexers = [module for module in language if hasattr(module, "wk_weights_proj")]
+    run_as_one = {part for indexer in indexers for part in (indexer.wk, indexer.weights_proj)}
     for name, layer in model.named_modules():
-        if layer not in language and name != "lm_head":
+        if layer in run_as_one or (layer not in language and name != "lm_head"):
+            continue
+        if hasattr(layer, "kv_b_proj") and hasattr(layer, "_v_up_proj"):
+            heads, rank = layer.num_heads, layer.kv_lora_rank
+            for n, k in ((rank, layer.qk_nope_head_dim), (layer.v_head_dim, rank)):
+                found[key := (f"B={heads} N={n} K={k}", "bf16", "bf16")] += 1
+                names[key] = name
             continue
         if isinstance(layer, RoutedExperts):
             n, k, method = layer.hidden_size, layer.intermediate_size_per_partition, layer.quant_method
@@ -70,7 +78,9 @@ def layers_of(model):
                 n, k = sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
             weights, batch = format_of(layer, "", n, k), getattr(layer, "is_bmm", False) and layer.bmm_batch_size
             shape = f"B={batch} N={n // batch} K={k}" if batch else f"N={n} K={k}"
-            runs_as = "not run" if reason_left(layer) else RUNS_AS.get(weights, weights)
+            # A config does not say for which layers one release of vLLM has tuned kernels.
+            is_left = (reason := reason_left(layer)) and "a kernel of its own" not in reason
+            runs_as = "not run" if is_left else RUNS_AS.get(weights, weights)
         else:
             continue
         found[shape, weights, runs_as] += 1

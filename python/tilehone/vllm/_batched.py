@@ -12,7 +12,8 @@ from torch.nn import Module, Parameter
 from vllm.model_executor.utils import refill_derived
 
 from .. import _serving
-from .._gemm import PackedLinear, linear, pack_linear
+from .._gemm import PackedLinear, linear
+from .._half_linear import in_place
 from .._tensors import BLOCK, FP8, blocks
 from ._halves import general_obstacle
 from ._internals import in_front_of
@@ -46,7 +47,7 @@ class _Absorbed(Parameter):
         by_token = None if out is None else out.transpose(0, 1)
         if by_token is not None and not by_token.is_contiguous():
             return None
-        return linear(x.transpose(0, 1), pack_linear(self.rows, weights="bf16"), out=by_token).transpose(0, 1)
+        return linear(x.transpose(0, 1), in_place(self.rows), out=by_token).transpose(0, 1)
 
 
 def absorb(attention: Any) -> None:

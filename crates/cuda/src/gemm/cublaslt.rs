@@ -14,6 +14,9 @@ use crate::runtime::{Context, Pointer, Regions};
 /// With more tokens than this on 16-bit weights, our kernels win too seldom to be the default.
 const MOST_STREAMED_TOKENS: usize = 64;
 
+/// About the least that a call of the library takes.
+const LEAST_US: f64 = 4.8;
+
 /// The library's own first choice for one format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Config {
@@ -53,7 +56,7 @@ impl Config {
         let memory = (batch * ((n + m) * row_bytes(problem) + 2 * m * n)) as f64 / chip.bytes_per_us;
         // An SM does 2,048 multiplications a clock.
         let math = (batch * n * k) as f64 * m as f64 / (0.85 * 2048.0 * CLOCKS_PER_US * chip.sms as f64);
-        let us = 2.3 + k as f64 / 2400.0 + 1.05 * overlapped(memory, math);
+        let us = (2.3 + k as f64 / 2400.0 + 1.05 * overlapped(memory, math)).max(LEAST_US);
         match m {
             _ if !has_aligned_rows(problem) => 2.0 * us,
             ..=MOST_STREAMED_TOKENS => us,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use tilehone_core::{BLOCK, Dtype, Error, GemmInput, GemmProblem, GemmSpec, Result, Stream, WeightFormat};
 
-use super::cost::{blocked_share, cheapest, narrow_share, overlapped};
+use super::cost::{StreamFit, blocked_share, cheapest, narrow_share, overlapped};
 use super::form::{Form, has_aligned_rows, is_aligned, row_blocks, row_bytes};
 use super::operands::{Batch, Engine, Operands, block_map};
 use crate::chip::{CLOCKS_PER_US, Chip, SHARED_LIMIT};
@@ -202,14 +202,16 @@ impl Config {
 
     fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
         let (Self { shape, overlap }, (layout, geometry)) = (self, self.layout(chip, problem, None));
+        let is_fp8 = problem.weights != WeightFormat::Unquantized;
+        let fit = if is_fp8 { StreamFit::FP8 } else { StreamFit::HALF };
         let ctas = layout.tiles * geometry.grid[1] * shape.split;
         let (waves, tokens) = (ctas.div_ceil(chip.resident(shape.split)) as f64, shape.tokens as f64);
-        let load_clocks = 3.21 * (shape.rows + shape.tokens.min(problem.m)) as f64;
-        let is_fp8 = problem.weights != WeightFormat::Unquantized;
-        let math_clocks = if is_fp8 { 126.0 + 4.1 * tokens } else { 100.0 + 2.0 * tokens } * shape.math_wgs() as f64;
+        let by_tokens = |[fixed, each]: [f64; 2]| fixed + each * tokens;
+        let load_clocks = fit.row_clocks * (shape.rows + shape.tokens.min(problem.m)) as f64;
+        let block_clocks = load_clocks.max(by_tokens(fit.math_clocks) * shape.math_wgs() as f64);
         let tile_clocks =
-            layout.steps as f64 * (shape.blocks as f64 * load_clocks.max(math_clocks) + 21.5) + 9.74 * tokens;
-        let busy = waves * (tile_clocks / CLOCKS_PER_US + (0.21 + 0.008 * tokens) * f64::from(layout.split_shift));
+            layout.steps as f64 * (shape.blocks as f64 * block_clocks + fit.step_clocks) + fit.store_clocks * tokens;
+        let busy = waves * (tile_clocks / CLOCKS_PER_US + by_tokens(fit.split_us) * f64::from(layout.split_shift));
         let memory = (problem.batch * problem.n * (row_bytes(problem) + 2 * problem.m)) as f64 / chip.bytes_per_us;
 
         // Two small CTAs fit on an SM, so the next call starts at once; but some SMs then get two of the same call.
@@ -218,10 +220,16 @@ impl Config {
         let crowding = if pairs_up && 2 * ctas > chip.sms { 1.19 } else { 1.0 };
         let blocked = if pairs_up { 0.0 } else { blocked_share(chip, ctas) };
         let blocked = chip.blocked_loss * if overlap.admit_early { blocked } else { blocked.max(0.27) };
-        let narrowing = 1.0 + 0.23 * chip.narrow_loss * narrow_share(chip, geometry.grid.iter().product());
-        let us = overlapped(memory * crowding * narrowing + 0.17 + 0.16 * blocked, busy + 1.25 + 0.88 * blocked);
-        let rereading = if !is_fp8 && geometry.grid[1] > 1 { 1.1 } else { 1.0 };
-        us * rereading * (1.0 + 0.002 * overlap.prefetch.abs_diff(1) as f64)
+        let narrowing = 1.0 + fit.narrow_loss * chip.narrow_loss * narrow_share(chip, geometry.grid.iter().product());
+        let memory = memory * crowding * narrowing + 0.17 + 0.16 * blocked;
+        let losses = [
+            (geometry.grid[1] > 1, fit.rereading_loss),
+            (layout.stages < layout.steps, fit.shallow_loss / layout.stages as f64),
+            (waves > 1.0 && shape.split > 1, fit.split_waves_loss),
+            (overlap.prefetch != 1, 0.002),
+        ];
+        let factor: f64 = losses.iter().filter(|loss| loss.0).map(|loss| 1.0 + loss.1).product();
+        factor * overlapped(memory, busy + 1.25 + fit.blocked_us * blocked)
     }
 }
 

@@ -59,19 +59,20 @@ fn touched(problem: &MoeProblem, tokens: f64) -> f64 {
 
 /// Clusters take the items in rounds. One SM can draw only about twice its share of the memory's bandwidth.
 fn cluster_cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
-    const LOADED_BYTES_PER_CLOCK: f64 = 40.0;
+    const LOADED_BYTES_PER_CLOCK: f64 = 50.0;
     let (scheme, ranks) = (config.scheme(problem, Panels::fastest(problem.weights)), config.cluster);
     let [[slices, blocks], [row_tiles, _]] = Panels::counts(problem.model_dim, problem.inter_dim);
     let items = (touched(problem, problem.token as f64) + f64::from(problem.has_shared_expert())) * slices as f64;
-    // A GPC has up to 18 SMs, so it holds no more clusters of seven than of eight.
-    let room = if ranks == 7 { 8 } else { ranks };
+    // Large clusters leave so many of a GPC's SMs over that each takes the room of a larger one.
+    let room = if matches!(ranks, 6 | 7) { ranks + 1 } else { ranks };
     let (clusters, bytes) = ((chip.resident(room) / room) as f64, scheme.panels.bytes() as f64);
-    let panel_us = panel_clocks(config, scheme, 1.0).max(bytes / LOADED_BYTES_PER_CLOCK) / CLOCKS_PER_US;
-    let busy = (blocks + row_tiles).div_ceil(ranks) as f64 * panel_us + 0.5;
-    let item_us = 1.15 * (blocks + row_tiles) as f64 * bytes / chip.bytes_per_us;
+    let math_clocks = if scheme.wide() { 800.0 } else { panel_clocks(config, scheme, 1.0) };
+    let panel_us = math_clocks.max(bytes / LOADED_BYTES_PER_CLOCK) / CLOCKS_PER_US;
+    let busy = (blocks + row_tiles).div_ceil(ranks) as f64 * panel_us + 1.5;
+    let item_us = 1.2 * (blocks + row_tiles) as f64 * bytes / chip.bytes_per_us;
     let round_us = |items: f64| overlapped(busy, items * item_us);
     let whole_rounds = (items / clusters).ceil() - 1.0;
-    5.0 + whole_rounds * round_us(clusters) + round_us(items - whole_rounds * clusters)
+    3.0 + whole_rounds * round_us(clusters) + round_us(items - whole_rounds * clusters)
 }
 
 pub fn candidates(chip: Chip, problem: &MoeProblem) -> Vec<Candidate> {

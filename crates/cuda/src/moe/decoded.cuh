@@ -58,25 +58,21 @@ INLINE void multiply_wide(Totals& total, const Consumer& consumer, Ring& ring, u
   }
 }
 
-// The same for few tokens, by warp MMAs. A narrow warpgroup MMA holds its warp up for far longer than it multiplies.
-template <int WIDTH>
+// The same for eight tokens, by warp MMAs, which hold a warp up for less. With more, warpgroup MMAs are as fast.
 INLINE void multiply_by_warps(Totals& total, const auto& consumer, auto& ring, u32 blocks) {
   const u32 row = lane_id() % 8, lane_at = row * 128 + (lane_id() / 8 ^ row) * 16;
   ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
     Codes codes[2] = {{consumer.share}, {consumer.share}};
-    u32 tokens[WIDTH / 8][16];  // two words for each step
+    u32 tokens[16];  // two words for each step
     consumer.acquire(ring);
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) codes[pass].load(shared_address<u8>(consumer.panel_of(ring)), pass);
     UNROLLED_FOR (int i = 0; i < 4; i++)
-      UNROLLED_FOR (int j = 0; j < WIDTH / 8; j++)
-        load_matrices(tokens[j] + 4 * i,
-                      consumer.rows_of(ring) + (lane_at ^ i % 2 * 64) + (i / 2 * TOKENS + 8 * j) * 128);
+      load_matrices(tokens + 4 * i, consumer.rows_of(ring) + (lane_at ^ i % 2 * 64) + i / 2 * TOKENS * 128);
     UNROLLED_FOR (int step = 0; step < 8; step++)
       UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
         u32 fragment[4];
         codes[pass].wide(MMA_TYPE, fragment, step);
-        UNROLLED_FOR (int j = 0; j < WIDTH / 8; j++)
-          mma(MMA_TYPE, total[pass] + 4 * j, fragment, tokens[j][2 * step], tokens[j][2 * step + 1]);
+        mma(MMA_TYPE, total[pass], fragment, tokens[2 * step], tokens[2 * step + 1]);
       }
     __syncwarp();
     consumer.release(ring);

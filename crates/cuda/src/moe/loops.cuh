@@ -2,8 +2,7 @@
 // terms if any, are the MMA's width, which is chosen per tile. Weights are read from shared memory if the MMAs take
 // them as they are, and otherwise decoded in registers.
 //
-// Macros   Those of the headers; ROW_SCALES, for tokens with one scale per row (see rescale.cu);
-//          WARP_WIDTH, the most tokens for `multiply_by_warps`.
+// Macros   Those of the headers; ROW_SCALES, for tokens with one scale per row (see rescale.cu).
 #pragma once
 #include "decoded.cuh"
 
@@ -68,7 +67,7 @@ INLINE void multiply_item(Totals& total, const auto& consumer, auto& ring, u32 r
   UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++) total[0][i] = total[1][i] = 0;
   __builtin_assume(blocks > 0);
   if constexpr (CODE_BITS == 16) multiply_unquantized<WIDTH>(total, consumer, ring, blocks);
-  else if constexpr (WIDE && WIDTH <= WARP_WIDTH) multiply_by_warps<WIDTH>(total, consumer, ring, blocks);
+  else if constexpr (WIDE && WIDTH == 8) multiply_by_warps(total, consumer, ring, blocks);
   else if constexpr (WIDE) multiply_wide<WIDTH>(total, consumer, ring, blocks);
   else if constexpr (ROW_SCALES) multiply_row_scaled<WIDTH>(total, consumer, ring, blocks, row_scales);
   else if constexpr (DECODES) multiply_scaled<WIDTH>(total, consumer, ring, blocks);

@@ -8,9 +8,6 @@ use crate::runtime::Source;
 /// The tallest tiles whose bf16 tokens go in two terms. Taller ones would lack the registers.
 const MOST_ROWS_IN_TWO_TERMS: usize = 32;
 
-/// The most rows for which decoded 16-bit weights go through warp MMAs; see `decoded.cuh`.
-const WARP_WIDTH: usize = 16;
-
 /// A problem's arithmetic in one kernel; see `tokens.cuh`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Scheme {
@@ -68,7 +65,6 @@ impl Scheme {
             .define("TERMS", self.terms())
             .define("MMA_TYPE", (if keeps_dtype { self.dtype } else { Dtype::Bf16 }) as usize)
             .define("PERMUTED", self.libtype == Libtype::Wgmma && self.decodes())
-            .define("WARP_WIDTH", WARP_WIDTH)
             .define("SOFT_FP8", self.libtype == Libtype::Mma)
     }
 }
