@@ -28,6 +28,8 @@ def ranks(tmp_path):
 
     def run_rank(rank, folder, work, variables, before, arguments):
         os.environ.update(variables, SGLANG_CPU_OMP_THREADS_BIND="|".join("0" * arguments.get("tp_size", 1)))
+        # The fork has lost torch's pool, which the loader's threads would race to make again.
+        torch.set_num_threads(1)
         # pytest's handlers would keep what is logged before SGLang has set up its own.
         logging.getLogger().handlers.clear()
         try:

@@ -26,7 +26,7 @@ def test_fp8_blocks(ranks, tmp_path, style):
     assert count == 1 and block.calls == 1
 
 
-@pytest.mark.parametrize("parallel", PARALLEL)
+@pytest.mark.parametrize("parallel", ["one rank", "tensor parallel"])
 def test_deepseek_with_its_shared_expert_fused(ranks, tmp_path, parallel):
     # Each rank's one head must fill whole blocks.
     (experts, _), x = checkpoints.deepseek(tmp_path, rope=128), tokens("cpu", 9, HIDDEN)
@@ -35,20 +35,22 @@ def test_deepseek_with_its_shared_expert_fused(ranks, tmp_path, parallel):
         return run_block(runner, x), runner.model.model.layers[0].mlp.experts.tilehone.packed
 
     for block, packed in ranks(tmp_path, work, **FUSED, **PARALLEL[parallel]):
-        assert packed.experts == EXPERTS // PARALLEL[parallel].get("ep_size", 1) + 1
+        assert packed.experts == EXPERTS + 1
         gains, ids = sigmoid_routing(block.logits)
         gains, ids = torch.cat([gains, torch.ones(9, 1)], 1), torch.cat([ids, torch.full((9, 1), EXPERTS)], 1)
         experts.check(block.out, x, gains, ids)
 
 
-def test_deepseek_with_its_shared_expert_as_linear_layers(ranks, tmp_path):
-    (experts, _), x = checkpoints.deepseek(tmp_path), tokens("cpu", 9, HIDDEN)
-    [block] = ranks(tmp_path, lambda runner: run_block(runner, x), disable_shared_experts_fusion=True)
-    routed = experts.reference(x, *sigmoid_routing(block.logits), "fp8")
-    shared = experts.reference(x, torch.ones(9, 1), torch.full((9, 1), EXPERTS), "fp8")
-    # SGLang rounds the shared expert's gate and up to bf16, which moves some of the FP8 roundings after them.
-    assert_rows_close(block.out, routed + shared, 2 * MOE_LIMITS["fp8"])
-    assert block.calls >= 3
+@pytest.mark.parametrize("parallel", ["one rank", "expert parallel"])
+def test_deepseek_with_its_shared_expert_as_linear_layers(ranks, tmp_path, parallel):
+    (experts, _), x = checkpoints.deepseek(tmp_path, rope=128), tokens("cpu", 9, HIDDEN)
+    arguments = {"disable_shared_experts_fusion": True} | PARALLEL[parallel]
+    for block in ranks(tmp_path, lambda runner: run_block(runner, x), **arguments):
+        routed = experts.reference(x, *sigmoid_routing(block.logits), "fp8")
+        shared = experts.reference(x, torch.ones(9, 1), torch.full((9, 1), EXPERTS), "fp8")
+        # SGLang rounds the shared expert's gate and up to bf16, which moves some of the FP8 roundings after them.
+        assert_rows_close(block.out, routed + shared, 2 * MOE_LIMITS["fp8"])
+        assert block.calls >= 3
 
 
 def test_on_cuda_the_experts_apply_the_routed_scaling_factor(ranks, tmp_path):

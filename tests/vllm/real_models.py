@@ -86,17 +86,23 @@ def _groups(tp, dp, rank):
         yield
 
 
-def widen_grouped_scales(model):
-    """Does to DeepSeek-V4's `wo_a` what vLLM's DeepGEMM kernel does on a GPU."""
+def prepare(model):
+    """Takes the first steps of processing, on which it depends whether DeepSeek's linear layers are ours."""
+    from tilehone.vllm._linear import restore_mxfp8_kernel
+
     for layer in model.modules():
         if getattr(layer, "is_bmm", False) and hasattr(layer, "weight_scale_inv"):
+            # On a GPU, vLLM's DeepGEMM kernel does this.
             layer.weight_scale_inv.data = layer.weight_scale_inv.data.float()
+        if hasattr(getattr(layer, "quant_method", None), "kernel"):
+            restore_mxfp8_kernel(layer.quant_method)
+    return model
 
 
 def skeleton(config):
     """The model with no weights: its parameters are on the meta device."""
     with torch.device("meta"):
-        return initialize_model(config)
+        return prepare(initialize_model(config))
 
 
 @contextlib.contextmanager
@@ -118,8 +124,7 @@ def without_a_checkpoint(config):
     """The model with its weights uninitialised, and processed as after a load."""
     from tilehone.vllm._layers import is_unquantised, kind_of, layers_of, reason_left
 
-    model = initialize_model(config)
-    widen_grouped_scales(model)
+    model = prepare(initialize_model(config))
     for layer in layers_of(model):
         if reason_left(layer) and (kind_of(layer) == "moe" or not is_unquantised(layer)):
             # vLLM's kernels for the layers that it keeps cannot rearrange their weights without a GPU.

@@ -45,7 +45,9 @@ def test_a_width_that_marlin_lacks_is_taken_too(tmp_path, name):
     want, _ = checkpoints.qwen_in(tmp_path, checkpoints.LAYOUTS[name], inter=384)
     # Four ranks need four heads of attention.
     stored = load_file(tmp_path / "model.safetensors")
-    narrowed = {name: part[:64].clone() for name, part in stored.items() if name.endswith(("q_norm.weight", "k_norm.weight"))}
+    narrowed = {
+        name: part[:64].clone() for name, part in stored.items() if name.endswith(("q_norm.weight", "k_norm.weight"))
+    }
     save_file(stored | narrowed, tmp_path / "model.safetensors")
     inputs, total = want.inputs(9), 0
     for rank in range(4):

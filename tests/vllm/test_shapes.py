@@ -59,7 +59,7 @@ def layers_of(model):
         if layer in run_as_one or (layer not in language and name != "lm_head"):
             continue
         if hasattr(layer, "kv_b_proj") and hasattr(layer, "_v_up_proj"):
-            heads, rank = layer.num_heads, layer.kv_lora_rank
+            heads, rank = getattr(layer, "num_local_heads", layer.num_heads), layer.kv_lora_rank
             for n, k in ((rank, layer.qk_nope_head_dim), (layer.v_head_dim, rank)):
                 found[key := (f"B={heads} N={n} K={k}", "bf16", "bf16")] += 1
                 names[key] = name
@@ -78,8 +78,10 @@ def layers_of(model):
                 n, k = sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
             weights, batch = format_of(layer, "", n, k), getattr(layer, "is_bmm", False) and layer.bmm_batch_size
             shape = f"B={batch} N={n // batch} K={k}" if batch else f"N={n} K={k}"
-            # A config does not say for which layers one release of vLLM has tuned kernels.
-            is_left = (reason := reason_left(layer)) and "a kernel of its own" not in reason
+            # A config does not say for which layers one release of vLLM has 16-bit kernels of its own.
+            is_left = (reason := reason_left(layer)) and not (weights == "bf16" and reason.startswith("the model"))
+            # These become 16-bit only once they have loaded.
+            is_left = is_left and type(layer.quant_method).__name__ != "DequantLinearMethod"
             runs_as = "not run" if is_left else RUNS_AS.get(weights, weights)
         else:
             continue

@@ -26,17 +26,19 @@ def connect(block: Module, layer: Any) -> None:
 
 def _may_defer(block: Module, layer: Any) -> bool:
     is_local = layer.moe_ep_size == 1 and get_moe_a2a_backend().is_none()
-    return type(block).__name__ in _BLOCKS and is_local and not any(map(setting, _NEED_THE_IDS))
+    is_plain = type(block).__name__ in _BLOCKS and not layer.num_fused_shared_experts
+    return is_plain and is_local and not any(map(setting, _NEED_THE_IDS))
 
 
 def _routing_of(config: Any, experts: Experts) -> Routing | None:
     bias = config.correction_bias
     is_unusual = config.custom_routing_function or config.apply_routed_scaling_factor_on_output
-    if is_unusual or config.num_fused_shared_experts or experts.weighs_first:
+    if is_unusual or experts.weighs_first:
         return None
     if not config.use_grouped_topk and config.scoring_func == "softmax" and bias is None:
         return Routing(config.top_k, renormalize=config.renormalize, scale=experts.factor)
-    if config.use_grouped_topk and bias is not None and bias.dtype is torch.float32:
+    is_sigmoid = config.use_grouped_topk and config.scoring_func == "sigmoid"
+    if is_sigmoid and bias is not None and bias.dtype is torch.float32:
         groups = (config.num_expert_group, config.topk_group)
         return Routing(config.top_k, "sigmoid", bias, *groups, config.renormalize, experts.factor)
     return None
