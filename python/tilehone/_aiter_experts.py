@@ -11,7 +11,7 @@ from . import _moe
 from ._expert_operands import expert_sizes
 from ._formats import WEIGHTS
 from ._shuffle import UNMARKED, from_aiter_int4, shuffle_record, unshuffle_scale, unshuffle_weight
-from ._tensors import E8M0, FP8, check, ordinal_of, refusal, wrong_dtype
+from ._tensors import E8M0, FP8, INT4, check, ordinal_of, refusal, wrong_dtype
 
 
 class Description(NamedTuple):
@@ -32,7 +32,7 @@ class Description(NamedTuple):
         w1, w2, w1_scale, w2_scale, bias1, bias2, *global_scales = (next(rest) if has else None for has in self.given)
         assert w1 is not None and w2 is not None
         weights = weight_format(w1, w1_scale, self.grouping, any(self.given[-2:]))
-        if w1.dtype is torch.int4:
+        if w1.dtype is INT4:
             if self.interleaved:
                 raise refusal("gate_mode", "is interleave, but AITER has no such order of INT4 weights")
             (w1, w1_scale), (w2, w2_scale) = from_aiter_int4("w1", w1, w1_scale), from_aiter_int4("w2", w2, w2_scale)
@@ -56,7 +56,7 @@ def weight_format(w1: Tensor, w1_scale: Tensor | None, grouping: str, has_global
         if w1.dtype != FP8:
             raise wrong_dtype("w1", w1.dtype, (FP8,))
         return "fp8" if grouping == "block" else "fp8_channel"
-    if w1.dtype in (torch.int4, torch.int32):
+    if w1.dtype in (INT4, torch.int32):
         return "int4"
     if has_global_scales:
         return "nvfp4"

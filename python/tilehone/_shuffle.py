@@ -13,7 +13,17 @@ from torch.compiler import is_compiling
 
 from . import _native
 from ._memo import sample_bytes, storage_bytes
-from ._tensors import E8M0, MX_GROUP, check_shape, is_capturing, needs_dispatcher, refusal, wrong_dtype, wrong_shape
+from ._tensors import (
+    E8M0,
+    INT4,
+    MX_GROUP,
+    check_shape,
+    is_capturing,
+    needs_dispatcher,
+    refusal,
+    wrong_dtype,
+    wrong_shape,
+)
 
 TILE_ROWS = _native.TILE_ROWS
 UNMARKED = -1
@@ -152,8 +162,8 @@ def from_aiter_int4(name: str, w: Tensor, scales: Tensor | None) -> tuple[Tensor
     AITER shuffles signed values, a byte each, and then gives each four bytes the values 0 to 3 in their low nibbles and
     4 to 7 in their high ones. Its bf16 scales lie as `[E, K/64, N, 2]`.
     """
-    if w.dtype is not torch.int4:
-        raise wrong_dtype(name, w.dtype, (torch.int4,))
+    if w.dtype is not INT4:
+        raise wrong_dtype(name, w.dtype, (INT4,))
     if w.dim() != 3 or w.shape[1] % TILE_ROWS or w.shape[2] % MX_GROUP:
         raise wrong_shape(name, w, "E", f"a multiple of {TILE_ROWS}", f"a multiple of {MX_GROUP}")
     experts, rows, pairs = w.shape[0], w.shape[1], w.shape[2] // MX_GROUP

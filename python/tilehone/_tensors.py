@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from . import _native
 
 FP8 = torch.float8_e4m3fn
+INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 HALVES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 FLOATS = {**HALVES, torch.float32: "f32"}
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)

@@ -35,7 +35,8 @@ class Experts:
         self.is_interleaved = activation["activation"] == "swiglu" and config.gate_up_interleaved
         self.factor = (_EXPERTS_APPLY_THE_FACTOR and config.routed_scaling_factor) or 1
         self.weighs_first = config.apply_router_weight_on_input
-        self.options = activation | {"activations": "fp8_as_sglang" if source.weights == "fp8" else activations}
+        asked = "fp8_as_sglang" if source.weights == "fp8" else activations
+        self.options: dict[str, Any] = activation | {"activations": asked}
 
     def adopt(self, layer: Any) -> None:
         """The method keeps its class, since SGLang's loaders and models go by that."""

@@ -16,7 +16,7 @@ from .._gemm import PackedLinear, linear
 from .._half_linear import in_place
 from .._tensors import BLOCK, FP8, blocks
 from ._halves import general_obstacle
-from ._internals import in_front_of
+from ._internals import put_in_front
 from ._platform import uses_ue8m0
 
 ABSORBED = ("W_UK_T", "W_UV")
@@ -35,12 +35,12 @@ class _Absorbed(Parameter):
     def __torch_function__(cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_ours = function is torch.bmm and len(args) == 2 and isinstance(args[1], cls) and kwargs.keys() <= {"out"}
-        if is_ours and (result := args[1].multiply(args[0], **kwargs)) is not None:
+        if is_ours and (result := args[1].project(args[0], **kwargs)) is not None:
             return result
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs)
 
-    def multiply(self, x: Tensor, out: Tensor | None = None) -> Tensor | None:
+    def project(self, x: Tensor, out: Tensor | None = None) -> Tensor | None:
         """From `[G, M, K]` to `[G, M, N]`, if there are few tokens and the result can lie token by token."""
         if not 0 < x.shape[1] <= self.most_tokens:
             return None
@@ -88,7 +88,7 @@ class _Grouped:
 def take_grouped(layer: Any) -> None:
     """Puts a loaded `wo_a` in FP8 blocks on tilehone, unless there is a reason to leave it."""
     if not isinstance(layer, _Grouped) and not grouped_reason_left(layer):
-        layer.__class__ = in_front_of(_Grouped, type(layer))
+        put_in_front(_Grouped, layer)
         layer.most_tokens, layer.ue8m0_from = _serving.half_tokens(), 0 if uses_ue8m0() else None
 
 

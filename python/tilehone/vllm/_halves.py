@@ -11,7 +11,7 @@ from vllm.model_executor.layers.linear import ColumnParallelLinear, LinearBase, 
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from .. import _half_linear, _serving
-from ._internals import bypass_fused_a_kernel, copy_behind, in_front_of
+from ._internals import bypass_fused_a_kernel, copy_behind, put_in_front
 from ._platform import obstacle, offloading_obstacle
 
 # A method of another name multiplies with kernels that were tuned for one model.
@@ -62,9 +62,9 @@ def take(layer: Any) -> None:
     if type(layer).__name__ == _FUSED_A:
         bypass_fused_a_kernel(layer)
     elif type(layer).__name__ == _COMPRESSOR:
-        layer.__class__ = in_front_of(_Compressor, type(layer))
+        put_in_front(_Compressor, layer)
     elif getattr(layer, "allow_cublas_router_gemm", False):
-        layer.__class__ = in_front_of(_Router, type(layer))
+        put_in_front(_Router, layer)
 
 
 def is_taken(layer: Module) -> bool:

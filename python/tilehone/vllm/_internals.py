@@ -47,6 +47,10 @@ def in_front_of(ours: type, stock: type) -> type:
     return type(stock.__name__, (ours, stock), {"__module__": ours.__module__})
 
 
+def put_in_front(ours: type, instance: Any) -> None:
+    instance.__class__ = in_front_of(ours, instance.__class__)
+
+
 def copy_behind(ours: type, stock: Any) -> Any:
     """An object with the state of one of vLLM's, and with `ours` in front of its class."""
     copy: Any = object.__new__(in_front_of(ours, stock.__class__))

@@ -11,7 +11,7 @@ from vllm.model_executor.layers.fused_moe import MoERunner
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
 from .._route import Routing, is_possible, route
-from ._internals import RoutesByOurKernel, in_front_of, is_watched, looks_experts_up
+from ._internals import RoutesByOurKernel, is_watched, looks_experts_up, put_in_front
 
 
 class Unrouted(NamedTuple):
@@ -41,7 +41,8 @@ def take_all(model: Module) -> None:
     for runner in (module for module in model.modules() if isinstance(module, MoERunner)):
         router, is_ours = runner.router, hasattr(runner.routed_experts.quant_method, "routes_in_place")
         if is_ours and not isinstance(router, TilehoneRouter) and (routing := _routing_of(router)):
-            router.__class__, router.routing = in_front_of(TilehoneRouter, type(router)), routing
+            put_in_front(TilehoneRouter, router)
+            router.routing = routing
 
 
 @contextmanager
@@ -67,7 +68,8 @@ def _routing_of(router: Any) -> Routing | None:
         return None
     # With groups and no bias, vLLM rounds the scores to 16 bits before it chooses.
     has_right_bias = name == "FusedTopKRouter" or (bias is not None and bias.dtype is torch.float32)
-    if not has_right_bias or looks_experts_up(router) or getattr(router, "num_fused_shared_experts", 0):
+    fused = getattr(router, "num_fused_shared_experts", 0)
+    if not has_right_bias or looks_experts_up(router) or fused:
         return None
     scale = getattr(router, "routed_scaling_factor", 1.0)
     routing = Routing(router.top_k, router.scoring_func, bias, *groups, router.renormalize, scale)
