@@ -22,8 +22,10 @@ pub(crate) struct MoeKey {
     call: (MoeProblem, tilehone_core::ExpertLayout, ExpertFilter, [bool; 2]),
     floats: (Option<u32>, [u32; 2]),
     tokens: (Option<[usize; 3]>, Option<usize>),
-    router: Option<([usize; 3], Dtype, Score, [bool; 3], u32)>,
+    router: Option<RouterKey>,
 }
+
+type RouterKey = ([usize; 3], Dtype, Score, [bool; 3], u32);
 
 impl MoeKey {
     fn of(spec: MoeSpec) -> Self {

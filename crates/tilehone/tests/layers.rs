@@ -26,6 +26,11 @@ fn stored(format: Format, values: &[f32]) -> (Vec<u8>, Vec<u8>) {
     if let Format::Half(dtype) = format {
         return (dtype.encode(values), Vec::new());
     }
+    if let Format::Int4(group, dtype) = format {
+        // Its quantiser puts the largest magnitude between two codes.
+        let codes = values.chunks(2).map(|pair| (pair[0] + 8.0) as u8 | ((pair[1] + 8.0) as u8) << 4);
+        return (codes.collect(), dtype.encode(&vec![1.0; values.len() / group]));
+    }
     let size = [values.len() / SIZE, SIZE];
     let (codes, scales) = format.bytes(size[0], size[1]).unwrap();
     let (mut codes, mut scales) = (vec![0; codes], vec![0; scales]);
@@ -99,7 +104,7 @@ fn call(moe: Moe, packed: &PackedExperts, x: &[f32], topk_weight: Mem<'_>, topk_
 fn experts_run_in_each_new_format_routed_and_masked() {
     let (x, logits) = (signs(SIZE, 5), [0.0f32, 1.0]);
     // The nearest e4m3 to a sixth is 3% too large, in each of three matrices.
-    let limits = [(Format::Int4(64, Dtype::Bf16), 0.02), (Format::Nvfp4, 0.12), (Format::Fp8Channel, 0.05)];
+    let limits = [(Format::Int4(64, Dtype::Bf16), 0.01), (Format::Nvfp4, 0.12), (Format::Fp8Channel, 0.05)];
     for (format, limit) in limits.into_iter().chain([(Format::Half(Dtype::Bf16), 0.01)]) {
         let (packed, w1, w2) = experts(format);
         let z = product(&x, &w1[2 * SIZE * SIZE..]);
