@@ -29,7 +29,7 @@ import tilehone
 import timing
 from harness import OURS, Table
 from linear_contestants import Contestant
-from score import band_of
+from score import LINEAR_BANDS, band_of
 from tilehone import PackedLinear
 from timing import Call
 
@@ -85,7 +85,6 @@ PARTS = {
     "batch_fp8": Part("fp8", WO_A_LAYERS, [1, 8, 16, 64, 256, 4096], {"cublas": contestants.cublas_batch}),
     "fp8_32x32": Part("fp8_32x32", V4_LAYERS, [1, 8, 16, 64, 256, 4096], {"fp8": contestants.ours_as_fp8}),
 }
-BANDS = {"M 1-8": 8, "M 16-64": 64, "M 128+": 1 << 30}
 # Calls rotate through this many bytes of weights, so that none finds its own in L2, or else through this many copies.
 COLD_BYTES, MOST_COPIES = 1 << 30, 300
 # Where the tensor cores are the limit, a turn lasts about this long, however far the rotation gets.
@@ -192,7 +191,7 @@ def run_part(part: Part, wanted: Sequence[str], path: Path, ceilings: tuple[floa
                 table.add([torch.cuda.get_device_name(), title, batch, m, n, k, floor, *timed, step])
                 ours = results.pop(OURS)[0]
                 if results:
-                    ratios[band_of(m, BANDS)].append((min(results.values())[0] / ours, row))
+                    ratios[band_of(m, LINEAR_BANDS)].append((min(results.values())[0] / ours, row))
     return [
         f"{band:8} {geometric_mean(ratio for ratio, _ in rows):.2f}x over {len(rows)} rows; "
         f"worst {min(rows)[0]:.2f}x, {min(rows)[1]}"

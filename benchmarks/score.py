@@ -9,6 +9,7 @@ from statistics import geometric_mean
 
 OURS = "tilehone"
 GEMM_BANDS = {"M 1-64": 64, "M 128-1024": 1024, "M 2048+": 1 << 30}
+LINEAR_BANDS = {"M 1-8": 8, "M 16-64": 64, "M 128+": 1 << 30}
 MOE_BANDS = {"tokens 1-8": 8, "tokens 16-1024": 1024, "tokens 2048+": 1 << 30}
 
 # Workload, band and row.

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from score import GEMM_BANDS, MOE_BANDS, OURS, band_of
+from score import GEMM_BANDS, LINEAR_BANDS, MOE_BANDS, OURS, band_of
 
 RESULTS = Path(__file__).parent / "results"
 CARDS = ["h100", "h200"]
@@ -25,6 +25,21 @@ MODELS = {
     "glm-mxfp8": "GLM MXFP8",
     "qwen-fp8": "Qwen FP8",
     "minimax-mxfp4": "MiniMax MXFP4",
+    "kimi-int4": "Kimi INT4 at TP8",
+    "kimi-int4-skewed": "Kimi INT4 at TP8, skewed",
+    "kimi-int4-ep8": "Kimi INT4 at EP8",
+    "kimi-int4-ep8-skewed": "Kimi INT4 at EP8, skewed",
+    "glm-nvfp4": "GLM NVFP4",
+    "qwen3-bf16": "Qwen3-30B unquantised",
+    "qwen3-fp8-channel": "Qwen3-30B FP8 per channel",
+}
+LINEAR_PARTS = {
+    "linear_bf16": "bf16",
+    "linear_channel": "FP8 per channel",
+    "linear_channel_pair": "FP8 per channel, from bf16",
+    "linear_batch": "Batched bf16",
+    "linear_batch_fp8": "Batched FP8",
+    "linear_fp8_32x32": "FP8 in 32x32 blocks",
 }
 TUNED, UNTUNED = ["gemm", "gemm_pair", "gemm_sustained", "moe"], ["gemm_others", "moe_others"]
 LOSS = 0.98
@@ -54,6 +69,13 @@ def gemm_rows(card: str, part: str) -> Iterator[Row]:
         yield Row(GEMM_PARTS[part], band, m, f"{m}x{r['N']}x{r['K']}", float(r["floor_us"]), us)
 
 
+def linear_rows(card: str, part: str) -> Iterator[Row]:
+    for r in records(card, part):
+        m, us = int(r["M"]), {name[:-3]: float(cell) for name, cell in r.items() if name.endswith("_us") and cell}
+        floor_us = us.pop("floor")
+        yield Row(LINEAR_PARTS[part], band_of(m, LINEAR_BANDS), m, f"{m}x{r['N']}x{r['K']}", floor_us, us)
+
+
 def moe_rows(card: str, part: str) -> Iterator[Row]:
     rows: dict[tuple[str, int], Row] = {}
     for r in sorted(records(card, part), key=lambda r: (r["activations"] == "bf16", [*MODELS].index(r["model"]))):
@@ -65,7 +87,8 @@ def moe_rows(card: str, part: str) -> Iterator[Row]:
 
 
 def rows_of(card: str, parts: Iterable[str]) -> list[Row]:
-    return [row for part in parts for row in (gemm_rows if part in GEMM_PARTS else moe_rows)(card, part)]
+    readers = dict.fromkeys(GEMM_PARTS, gemm_rows) | dict.fromkeys(LINEAR_PARTS, linear_rows)
+    return [row for part in parts for row in readers.get(part, moe_rows)(card, part)]
 
 
 def grouped(rows: Iterable[Row], *fields: str) -> dict[tuple[object, ...], list[Row]]:
@@ -100,16 +123,16 @@ def print_card(card: str) -> None:
     print_losses({f"{work}": group for (work,), group in grouped(rows, "work").items()})
 
 
-def print_untuned() -> None:
+def print_untuned(cards: list[str], parts: Iterable[str]) -> None:
     """A band's speed-up and, in brackets, its worst row's, on each card."""
     print("| Work | Card | Few | Middle | Many |\n|---|---|--:|--:|--:|")
-    by_card = {card: grouped(rows_of(card, UNTUNED), "work") for card in CARDS}
-    for key in by_card[CARDS[0]]:
+    by_card = {card: grouped(rows_of(card, parts), "work") for card in cards}
+    for key in by_card[cards[0]]:
         for card, works in by_card.items():
             bands = [[row.speedup for row in group] for group in grouped(works[key], "band").values()]
             cells = " | ".join(f"{geometric_mean(band):.2f}x ({min(band):.2f})" for band in bands)
             print(f"| {key[0]} | {card.upper()} | {cells} |")
-    print_losses({f"{work}, {card.upper()}": rows for card in CARDS for (work,), rows in by_card[card].items()})
+    print_losses({f"{work}, {card.upper()}": rows for card in cards for (work,), rows in by_card[card].items()})
 
 
 def plot(path: Path) -> None:
@@ -138,6 +161,8 @@ if __name__ == "__main__":
     arguments = flags.parse_args()
     for name in CARDS:
         print_card(name)
-    print_untuned()
+    print_untuned(["h200"], ["moe_formats"])
+    print_untuned(["h200"], LINEAR_PARTS)
+    print_untuned(CARDS, UNTUNED)
     if arguments.plot:
         plot(arguments.plot)
