@@ -95,8 +95,8 @@ impl Checkpoint {
             let scale = deviations[stage] / NVFP4_DEVIATION;
             draw(stage, 4, Random::Uniform(0.5 * scale, 1.5 * scale), 8)
         };
-        // These codes centre on 8. Zero points far from it would give every weight of a group one large offset, which
-        // no quantiser does. `of` draws from all sixteen, and moves the codes with them.
+        // These codes centre on 8. Zero points far from it would give every weight of a group one large offset, on
+        // which the GPU misses the limit (docs/accuracy.md). `of` draws from all sixteen, and moves the codes with them.
         let zeros = |stage: usize| draw(stage, bytes[stage].1 / 2, Random::Bytes(6, 10), 7);
         Self {
             shape,
