@@ -1,6 +1,8 @@
 //! What the GEMM families' cost models share. Their constants were fitted to candidates' times, so that the cheapest is
 //! as close to the fastest as can be, on an H100 and an H200 together.
 
+use tilehone_core::WeightFormat;
+
 use crate::chip::Chip;
 
 /// The larger of two times that overlap, and somewhat more where they are close.
@@ -27,6 +29,7 @@ pub fn cheapest<T>(costs: impl Iterator<Item = (T, f64)>, count: usize) -> Vec<(
 }
 
 /// The constants of the streaming kernel's model that depend on the weights. A pair is a fixed part, and one per token.
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct StreamFit {
     /// To load one row of a K block.
     pub row_clocks: f64,
@@ -73,4 +76,8 @@ impl StreamFit {
         shallow_loss: 0.166,
         split_waves_loss: 0.07,
     };
+
+    pub fn of(weights: WeightFormat) -> Self {
+        if weights == WeightFormat::Unquantized { Self::HALF } else { Self::FP8 }
+    }
 }

@@ -1,6 +1,6 @@
 //! GEMM: its four families of kernels, and the choice among them.
 
-mod cost;
+pub mod cost;
 pub mod cublaslt;
 mod form;
 mod mma;

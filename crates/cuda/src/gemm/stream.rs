@@ -200,10 +200,9 @@ impl Config {
         (layout, geometry)
     }
 
-    fn cost(&self, chip: Chip, problem: &GemmProblem) -> f64 {
+    pub fn cost(&self, fit: &StreamFit, chip: Chip, problem: &GemmProblem) -> f64 {
         let (Self { shape, overlap }, (layout, geometry)) = (self, self.layout(chip, problem, None));
         let is_fp8 = problem.weights != WeightFormat::Unquantized;
-        let fit = if is_fp8 { StreamFit::FP8 } else { StreamFit::HALF };
         let ctas = layout.tiles * geometry.grid[1] * shape.split;
         let (waves, tokens) = (ctas.div_ceil(chip.resident(shape.split)) as f64, shape.tokens as f64);
         let by_tokens = |[fixed, each]: [f64; 2]| fixed + each * tokens;
@@ -234,7 +233,8 @@ impl Config {
 }
 
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
-    let costs = |shape| Config::with_shape(shape).map(|config| (config, config.cost(chip, problem)));
+    let fit = &StreamFit::of(problem.weights);
+    let costs = |shape| Config::with_shape(shape).map(|config| (config, config.cost(fit, chip, problem)));
     let least = |shape| (shape, costs(shape).map(|cost| cost.1).fold(f64::INFINITY, f64::min));
     // Many shapes come within the model's error of each other, so only the leading ones try each depth of prefetch.
     let likely = |(rank, (shape, _))| costs(shape).filter(move |cost| rank < 3 || cost.0.overlap.prefetch == 1);

@@ -2,6 +2,7 @@
 
 mod cache;
 mod compile;
+mod fit;
 mod moe;
 mod planners;
 
