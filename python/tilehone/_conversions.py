@@ -8,7 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._tensors import E8M0
+
 _GROUPS = (128, 64, 32)
+_NVFP4_GROUP = 16
 _NIBBLES = 8
 """In an int32."""
 _IN_ORDER = tuple(range(_NIBBLES))
@@ -41,6 +44,18 @@ def int4_obstacle(bits: int, group: int | None, reordered_by: str | None = None)
     if group is not None and (group <= 0 or group % _GROUPS[-1]):
         return f"its groups of {group} are not a multiple of {_GROUPS[-1]}"
     return None
+
+
+def nvfp4_obstacle(group: int) -> str | None:
+    return None if group == _NVFP4_GROUP else f"its FP4 groups are not of {_NVFP4_GROUP}"
+
+
+def as_e8m0(scales: Tensor) -> Tensor | None:
+    """The bytes of scales that are powers of two, whatever their type. Other scales give None."""
+    if scales.dtype in E8M0:
+        return scales.view(torch.uint8)
+    rounded = scales.float().to(torch.float8_e8m0fnu)
+    return rounded.view(torch.uint8) if torch.equal(rounded.float(), scales.float()) else None
 
 
 def from_compressed_tensors(

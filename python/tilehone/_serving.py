@@ -114,6 +114,12 @@ def experts_obstacle(experts: int, topk: int, hidden: int, inter: int) -> str | 
     return None
 
 
+def interleaving_obstacle(weights: str) -> str | None:
+    """Why experts of this format cannot be read from gate and up rows that alternate, if they cannot."""
+    shares_scales = weights in ("fp8", "fp8_channel", "nvfp4")
+    return "its gate and up rows alternate, and may share scales" if shares_scales else None
+
+
 def plug_in(engine: str, supported: Sequence[str], logger: logging.Logger, attach: Callable[[], None]) -> None:
     """Calls `attach`, and says if that fails or if the engine's release is not among the `supported`.
 

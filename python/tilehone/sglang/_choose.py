@@ -100,8 +100,8 @@ def _choose(layer: Any) -> Experts | str:
     if config.apply_router_weight_on_input and get_moe_a2a_backend().is_deepep():
         return "its routing weights apply before the experts, and DeepEP applies them after"
     experts = Experts(config, source, _activations_of(layer, source.weights), activation)
-    if experts.is_interleaved and source.weights in ("fp8", "fp8_channel", "nvfp4"):
-        return "its gate and up rows alternate, and may share scales"
+    if experts.is_interleaved and (reason := _serving.interleaving_obstacle(source.weights)):
+        return reason
     sizes = (config.hidden_size, config.intermediate_size_per_partition)
     return _serving.experts_obstacle(config.num_local_experts, config.top_k or 1, *sizes) or experts
 

@@ -11,7 +11,6 @@ from .._conversions import Matrix
 from .._moe import Weights
 from .._tensors import BLOCK
 
-_NVFP4_GROUP = 16
 Parts = Callable[[str], Any]
 """Gives one of a matrix's tensors by the end of its name, such as `weight_scale`, or None if it has none."""
 
@@ -33,10 +32,9 @@ def source_of(layer: Any) -> Source | str:
 
 def e8m0(scales: Tensor) -> Tensor:
     """The bytes of scales that SGLang has widened to f32 while loading them."""
-    narrow = scales.to(torch.float8_e8m0fnu)
-    if not torch.equal(narrow.float(), scales):
+    if (narrow := _conversions.as_e8m0(scales)) is None:
         raise ValueError("the checkpoint's MX scales are not all powers of two")
-    return narrow.view(torch.uint8)
+    return narrow
 
 
 def _as_stored(weights: Weights, scales: str) -> Source:
@@ -114,8 +112,8 @@ def _gptq(method: Any, layer: Any) -> Source | str:
 
 
 def _modelopt_nvfp4(method: Any, layer: Any) -> Source | str:
-    if method.quant_config.group_size != _NVFP4_GROUP:
-        return f"its FP4 groups are not of {_NVFP4_GROUP}"
+    if reason := _conversions.nvfp4_obstacle(method.quant_config.group_size):
+        return reason
     endings = ("weight", "weight_scale", "weight_scale_2")
     return Source("nvfp4", lambda parts: _conversions.from_nvfp4(*map(parts, endings)))
 

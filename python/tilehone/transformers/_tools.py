@@ -82,14 +82,14 @@ def _recognised(
         factor = tensors[ending].reshape(())
         return "nvfp4", _conversions.from_nvfp4(codes.view(torch.uint8), scales, factor, ending == _GLOBAL_SCALES[1])
     if codes.dtype != FP8:
-        return "mxfp4", Matrix(codes.view(torch.uint8), _as_e8m0(scales))
+        return "mxfp4", Matrix(codes.view(torch.uint8), _conversions.as_e8m0(scales))
     # ModelOpt gives block scales two more axes of one element.
     scales = scales[:, 0, :, 0] if scales.dim() == 4 else scales
     if scales.shape == (blocks(n), blocks(k)):
         return "fp8", Matrix(codes, as_floats(scales))
     if scales.numel() == 1 or scales.shape in ((n,), (n, 1)):
         return "fp8_channel", Matrix(codes, as_floats(scales).reshape(-1, 1).expand(n, 1))
-    return "mxfp8" if len(scales) == n else "fp8_32x32", Matrix(codes, _as_e8m0(scales))
+    return "mxfp8" if len(scales) == n else "fp8_32x32", Matrix(codes, _conversions.as_e8m0(scales))
 
 
 def _int4(codes: Tensor, scales: Tensor, tensors: dict[str, Tensor], config: dict[str, Any]) -> Matrix:
@@ -119,11 +119,3 @@ def _fits(format: str, matrix: Matrix, n: int, k: int) -> bool:
 
 def as_floats(scales: Tensor) -> Tensor:
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype in E8M0 else scales).float()
-
-
-def _as_e8m0(scales: Tensor) -> Tensor | None:
-    """The bytes of scales that are powers of two, whatever their type. Other scales give None."""
-    if scales.dtype in E8M0:
-        return scales.view(torch.uint8)
-    rounded = scales.float().to(torch.float8_e8m0fnu)
-    return rounded.view(torch.uint8) if torch.equal(rounded.float(), scales.float()) else None

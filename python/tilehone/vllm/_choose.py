@@ -1,11 +1,12 @@
 """Which layers of experts we take, and how they run."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from vllm.config import get_current_vllm_config
 
 from .. import _serving
+from .._formats import WEIGHTS
 from .._moe import Activations, Weights
 from . import _deepep
 from ._experts import TilehoneExperts, adopt
@@ -13,7 +14,6 @@ from ._platform import obstacle, offloading_obstacle
 from ._sources import source_of
 
 _SWIGLU_ALPHA, _SWIGLU_BETA = 1.702, 1.0
-_ACTIVATIONS: dict[Weights, Activations] = {"fp8": "fp8", "fp8_channel": "fp8", "mxfp8": "mxfp8"}
 
 # Classes go by their exact names: a subclass that we have not read may load or use the weights in a way of its own.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
@@ -52,8 +52,8 @@ def _choose(layer: Any, stock: Callable[[], Any]) -> TilehoneExperts | str:
     activation = _activation_of(config)
     if activation is None:
         return f"tilehone lacks the activation {config.activation.value} with these constants"
-    if config.activation.value == "swigluoai" and source.weights in ("fp8", "fp8_channel", "nvfp4"):
-        return "its gate and up rows alternate, and may share scales"
+    if config.activation.value == "swigluoai" and (reason := _serving.interleaving_obstacle(source.weights)):
+        return reason
     return adopt(method, source, _activations_of(layer, method, source.weights), activation)
 
 
@@ -104,7 +104,7 @@ def _activation_of(config: Any) -> dict[str, Any] | None:
 def _activations_of(layer: Any, method: Any, weights: Weights) -> Activations:
     """MXFP4 experts keep 16-bit tokens where the checkpoint says so, or is gpt-oss, and otherwise take MXFP8."""
     if weights != "mxfp4":
-        return _ACTIVATIONS.get(weights, "bf16")
+        return cast(Activations, WEIGHTS[weights].activations[0])
     if asked := _serving.activations("TILEHONE_VLLM_ACTIVATIONS"):
         return asked
     if type(method).__name__ == "Mxfp4MoEMethod":

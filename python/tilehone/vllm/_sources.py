@@ -10,8 +10,6 @@ from .._conversions import Matrix
 from .._moe import Weights
 from .._tensors import BLOCK
 
-_NVFP4_GROUP = 16
-
 
 class Source(NamedTuple):
     """A parameter's name is `w13_` for the gate and up matrices, or `w2_` for the down ones, and then an ending."""
@@ -96,8 +94,8 @@ def _narrow_int4(method: Any) -> Source | str:
 
 
 def _modelopt_nvfp4(method: Any) -> Source | str:
-    if method.quant_config.group_size != _NVFP4_GROUP:
-        return f"its FP4 groups are not of {_NVFP4_GROUP}"
+    if reason := _conversions.nvfp4_obstacle(method.quant_config.group_size):
+        return reason
     return Source("nvfp4", ("weight", "weight_scale"), _conversions.from_nvfp4, ("weight_scale_2",))
 
 
