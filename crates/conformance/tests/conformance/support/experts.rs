@@ -95,9 +95,8 @@ impl Checkpoint {
             let scale = deviations[stage] / NVFP4_DEVIATION;
             draw(stage, 4, Random::Uniform(0.5 * scale, 1.5 * scale), 8)
         };
-        // These codes centre on 8. Zero points far from it would give every weight of a group one large offset, on
-        // which the GPU misses the limit (docs/accuracy.md). `of` draws from all sixteen, and moves the codes with them.
-        let zeros = |stage: usize| draw(stage, bytes[stage].1 / 2, Random::Bytes(6, 10), 7);
+        // These codes centre on 8, so a zero point far from it gives its whole group an offset, and sums cancel.
+        let zeros = |stage: usize| draw(stage, bytes[stage].1 / 2, Random::Bytes(0, 15), 7);
         Self {
             shape,
             codes: [0, 1].map(|stage| draw(stage, bytes[stage].0, kinds[stage][0], 1)),
