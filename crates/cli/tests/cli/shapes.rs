@@ -64,6 +64,33 @@ fn kimis_config_gives_the_list_of_its_bring_up(shared: &Path) {
     assert_eq!(fs::read_to_string(work.path().join("untuned_fmoe.csv")).unwrap(), fs::read_to_string(list).unwrap());
 }
 
+/// `scripts/retune` tunes these lists, and so decides which deployments the built-in rows cover.
+#[shared_test]
+fn the_repositorys_lists_hold_the_layouts_that_the_engines_recommend(shared: &Path) {
+    let lists = Path::new("../../tables/model_configs");
+    for (list, deployment) in [
+        ("kimi_tp8", "models/Kimi-K2.5 --tp 8 --all-layers"),
+        ("kimi_ep8", "models/Kimi-K2.5 --tp 8 --ep 8"),
+        ("dsv4_ep8", "models/DeepSeek-V4-Pro --tp 8 --ep 8"),
+        ("glm52_dp8", "models/GLM-5.2-FP8 --dp 8 --ep 8"),
+        ("dsv4flash_tp4", "configs/DeepSeek-V4-Flash --tp 4"),
+        ("qwen3_30b", "configs/Qwen3-30B-A3B-FP8"),
+        ("gptoss", "models/gpt-oss-120b"),
+    ] {
+        let work = tempdir().unwrap();
+        run(shapes(shared, &format!("{deployment} -o")).arg(work.path())).exits(0);
+        for entry in fs::read_dir(work.path()).unwrap().map(Result::unwrap) {
+            let family = entry.file_name().into_string().unwrap();
+            // Expert parallelism leaves the linear layers as they are at TP8.
+            let list = if family.contains("gemm") { list.replace("ep8", "tp8") } else { list.into() };
+            let [wanted, listed] =
+                [entry.path(), lists.join(format!("{list}_{family}"))].map(|path| fs::read_to_string(path).unwrap());
+            let missing = Vec::from_iter(wanted.lines().filter(|&row| !listed.lines().any(|other| other == row)));
+            assert!(missing.is_empty(), "{list}_{family} lacks {missing:?}");
+        }
+    }
+}
+
 #[shared_test]
 fn kimi_as_published_has_aiters_int4_keys_and_16_bit_lists_only_on_request(shared: &Path) {
     let work = tempdir().unwrap();
