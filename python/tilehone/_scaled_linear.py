@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from ._gemm import pack_linear
-from ._tensors import BLOCK, MX_GROUP
+from ._conversions import as_e8m0
+from ._gemm import LinearWeights, pack_linear
+from ._tensors import BLOCK, E8M0, MX_GROUP, blocks
 
 
 def channel_scales(scales: Tensor, rows: int) -> Tensor:
@@ -12,18 +13,19 @@ def channel_scales(scales: Tensor, rows: int) -> Tensor:
     return scales.float().reshape(-1, 1).expand(rows, 1).clone(memory_format=torch.contiguous_format)
 
 
-def fold_in_place(w: Tensor, scales: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    """Gives each 128x128 block of MXFP8 weights one scale. They stay MXFP8, for any code of the engine that reads them.
+def fold_in_place(w: Tensor, scales: Tensor, weights: LinearWeights = "mxfp8") -> tuple[Tensor | None, Tensor | None]:
+    """Gives each 128x128 block of "mxfp8" or "fp8_32x32" weights one scale. They keep their format, for any code of the
+    engine that reads them.
 
     Returns the blocks' f32 scales, or else a bf16 copy of weights whose scales vary too widely, and None for the other.
-    K must be a multiple of 128.
+    K must be a multiple of 128, and `scales` E8M0 or powers of two in f32.
     """
-    n, k = w.shape
-    scales = scales.view(torch.uint8)[:n, : k // MX_GROUP]
-    packed = pack_linear(w, scales, weights="mxfp8")
+    (n, k), height = w.shape, 1 if weights == "mxfp8" else MX_GROUP
+    scales = scales[: blocks(n, height), : k // MX_GROUP]
+    packed = pack_linear(w, as_e8m0(scales), weights=weights)
     if packed.scale is None:
         return None, packed.weight
-    exponents = packed.scale.to(torch.float8_e8m0fnu).view(torch.uint8)
+    folded = packed.scale.repeat_interleave(BLOCK // height, 0)[: len(scales)].repeat_interleave(BLOCK // MX_GROUP, 1)
     w.copy_(packed.weight)
-    scales.copy_(exponents.repeat_interleave(BLOCK, 0)[:n].repeat_interleave(BLOCK // MX_GROUP, 1))
+    scales.copy_(folded.to(torch.float8_e8m0fnu).view(scales.dtype) if scales.dtype in E8M0 else folded)
     return packed.scale, None

@@ -84,3 +84,20 @@ def test_what_we_cannot_compute_is_left(ranks, tmp_path, options, reason):
     experts, _ = checkpoints.qwen(tmp_path)
     [given] = ranks(tmp_path, lambda _: loaded_layer(experts, {"weight_block_size": [128, 128]}, **options).tilehone)
     assert reason in given
+
+
+def test_dummy_mxfp4_experts_load_whatever_their_scales(ranks, tmp_path):
+    checkpoints.qwen(tmp_path)
+
+    def work(_):
+        from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+        from sglang.srt.layers.quantization.fp8 import Fp8Config
+        from sglang.srt.model_loader.weight_utils import initialize_dummy_weights
+
+        config = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[128, 128], is_fp4_experts=True)
+        layer = FusedMoE(EXPERTS, HIDDEN, 128, layer_id=0, top_k=2, params_dtype=torch.bfloat16, quant_config=config)
+        initialize_dummy_weights(layer)
+        layer.quant_method.process_weights_after_loading(layer)
+        return layer.tilehone.packed.weights
+
+    assert ranks(tmp_path, work, load_format="dummy") == ["mxfp4"]

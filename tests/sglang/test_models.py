@@ -87,3 +87,16 @@ def test_gpt_oss_whichever_runner_sglang_chose(ranks, tmp_path, parallel, runner
         experts.check(block.out, x, *softmax_routing(block.logits), "bf16", activation="swiglu")
         assert width == (96 if parallel == "tensor parallel" else 160)
         assert routing == ("STANDARD" if parallel == "expert parallel" else "BYPASSED")
+
+
+def test_a_linear_layer_compiles_into_one_graph(ranks, tmp_path):
+    (_, projection), x = checkpoints.qwen(tmp_path), tokens("cpu", 9, HIDDEN)
+
+    def work(runner):
+        torch.compiler.set_stance("default")
+        layer = runner.model.model.layers[0].self_attn.o_proj
+        return torch.compile(lambda x: layer.quant_method.apply(layer, x), fullgraph=True, backend="eager")(x), calls()
+
+    [(out, count)] = ranks(tmp_path, work)
+    projection.check(out, x)
+    assert count == 1

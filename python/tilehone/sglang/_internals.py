@@ -41,6 +41,14 @@ def receive_by_method(layer: Any, dtype: str) -> None:
     layer.dispatcher.set_quant_config({"dispatcher_output_dtype": dtype})
 
 
+def refresh_derived_weights(layer: Any) -> None:
+    """Has SGLang copy a linear layer's scales anew, since its own kernels still get the inputs that we do not take."""
+    layer.quant_method.process_weights_after_loading(layer)
+    if hasattr(layer, "_block_fp8_bf16_weight"):
+        # This cache is twice the layer's size, and SGLang's kernel does without it.
+        layer._block_fp8_bf16_weight = None
+
+
 def bypass_fused_a_kernel(attention: Any) -> None:
     """Has latent attention call its projections, as it does where SGLang has no kernel for their shapes."""
     for name in ("_use_min_latency_fused_a_gemm", "_use_min_latency_q_b_gemm"):

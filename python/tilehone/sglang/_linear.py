@@ -9,10 +9,11 @@ from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from torch import Tensor
 
 from .. import _half_linear, _serving
+from .._conversions import as_e8m0
 from .._gemm import LinearWeights, PackedLinear, linear
 from .._scaled_linear import channel_scales, fold_in_place
-from .._tensors import BLOCK, FP8, blocks
-from ._internals import setting
+from .._tensors import BLOCK, FP8, MX_GROUP, blocks
+from ._internals import refresh_derived_weights, setting
 from ._platform import obstacle
 
 # Classes go by their exact names: a subclass that we have not read may use the weights in a way of its own.
@@ -36,9 +37,9 @@ class Linear:
         self.stock = layer.quant_method.apply
 
     def __call__(self, layer: Any, x: Any, bias: Tensor | None = None, **options: Any) -> Tensor:
-        out: Tensor = (
-            self.run(layer, x, bias) if self.takes(x) and not options else self.stock(layer, x, bias, **options)
-        )
+        # For context parallelism, SGLang lends a layer's method to a copy that it has gathered from all ranks.
+        is_ours = hasattr(layer, "tilehone") and self.takes(x) and not options
+        out: Tensor = self.run(layer, x, bias) if is_ours else self.stock(layer, x, bias, **options)
         return out
 
     def takes(self, x: Any) -> bool:
@@ -81,13 +82,16 @@ class _Channels(Linear):
         return linear(x, PackedLinear(w, self._scale, w.shape[1], self.weights, self.optional), bias=bias)
 
 
-class _Mxfp8(Linear):
-    weights = "mxfp8"
+class _Folded(Linear):
+    """MXFP8, or FP8 in 32x32 blocks."""
+
     keeps_a_copy = True
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, weights: LinearWeights) -> None:
         super().__init__(layer)
-        self._scale, self._widened = fold_in_place(layer.weight.data, layer.weight_scale_inv.data)
+        self.weights = weights
+        self._scale, self._widened = fold_in_place(layer.weight.data, _scales(layer).data, weights)
+        refresh_derived_weights(layer)
 
     def run(self, layer: Any, x: Any, bias: Tensor | None) -> Tensor:
         w = layer.weight if self._widened is None else self._widened
@@ -147,13 +151,17 @@ def _choose(name: str, layer: Any) -> Linear | str:
 def _choose_fp8(layer: Any, method: Any) -> Linear | str:
     w, scales, block = layer.weight, _scales(layer), getattr(method, "weight_block_size", None)
     if w.dtype is FP8 and getattr(method, "use_mxfp8", False):
-        return _serving.linear_obstacle(w.shape[1]) or _Mxfp8(layer)
+        return _serving.linear_obstacle(w.shape[1]) or _Folded(layer, "mxfp8")
+    if w.dtype is FP8 and list(block or ()) == [MX_GROUP, MX_GROUP]:
+        if as_e8m0(scales) is None:
+            return f"the scales of its {MX_GROUP}x{MX_GROUP} blocks are not all powers of two"
+        return _serving.linear_obstacle(w.shape[1]) or _Folded(layer, "fp8_32x32")
     if w.dtype is FP8 and not block and w.t().is_contiguous() and scales.numel() in (1, w.shape[1]):
         return _serving.linear_obstacle(len(w)) or _Channels(layer)
     is_in_blocks = scales.dtype is torch.float32 and scales.shape == (blocks(len(w)), blocks(w.shape[1]))
     if w.dtype is FP8 and list(block or ()) == [BLOCK, BLOCK] and is_in_blocks:
         return _serving.linear_obstacle(w.shape[1]) or _Blocks(layer, method)
-    return f"its FP8 weights have neither a scale per channel nor one per {BLOCK}x{BLOCK} block"
+    return f"its FP8 weights have no scale per channel, per {BLOCK}x{BLOCK} block or per {MX_GROUP}x{MX_GROUP} block"
 
 
 def _scales(layer: Any) -> Tensor:

@@ -10,6 +10,7 @@ from .. import _conversions, _serving
 from .._conversions import Matrix
 from .._moe import Weights
 from .._tensors import BLOCK
+from ._internals import setting
 
 Parts = Callable[[str], Any]
 """Gives one of a matrix's tensors by the end of its name, such as `weight_scale`, or None if it has none."""
@@ -31,7 +32,9 @@ def source_of(layer: Any) -> Source | str:
 
 
 def e8m0(scales: Tensor) -> Tensor:
-    """The bytes of scales that SGLang has widened to f32 while loading them."""
+    """The bytes of scales that SGLang has widened to f32 while loading them. Dummy ones may be any number."""
+    if setting("load_format") == "dummy":
+        scales = torch.ones_like(scales)
     if (narrow := _conversions.as_e8m0(scales)) is None:
         raise ValueError("the checkpoint's MX scales are not all powers of two")
     return narrow

@@ -21,7 +21,7 @@ def is_quantised(layer: Module) -> bool:
 
 def decoding_modules(model: Module) -> dict[str, Module]:
     """The modules that a decoding step runs, by name. Those for images and sound are not among them."""
-    others = ("vision", "visual", "audio", "mm_projector", "multi_modal_projector")
+    others = ("vision", "visual", "audio", "mm_projector", "multi_modal_projector", "embed_vision", "embed_audio")
     return {
         name: module for name, module in model.named_modules() if not name.removeprefix("model.").startswith(others)
     }
@@ -58,7 +58,7 @@ def _sizes(layer: Any) -> tuple[int, int]:
     """This rank's N and K."""
     if isinstance(layer, ParallelLMHead):
         return layer.num_embeddings_per_partition, layer.embedding_dim
-    n = getattr(layer, "output_size_per_partition", layer.output_size)
+    n = getattr(layer, "output_size_per_partition", sum(getattr(layer, "output_partition_sizes", [layer.output_size])))
     return n, getattr(layer, "input_size_per_partition", layer.input_size)
 
 
