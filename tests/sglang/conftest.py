@@ -21,12 +21,15 @@ class Failed(Exception):
 
 @pytest.fixture
 def ranks(tmp_path):
-    """Loads a model on each rank, and returns what `work(runner)` gives on each. `before` precedes loading."""
+    """Loads a model on each rank, and returns what `work(runner)` gives on each. `before` precedes loading.
+
+    With `alone`, only the first rank is there, and its collectives do nothing.
+    """
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import no_gpu
     import runners
 
-    def run_rank(rank, folder, work, variables, before, arguments):
+    def run_rank(rank, folder, work, variables, before, alone, arguments):
         os.environ.update(variables, SGLANG_CPU_OMP_THREADS_BIND="|".join("0" * arguments.get("tp_size", 1)))
         # The fork has lost torch's pool, which the loader's threads would race to make again.
         torch.set_num_threads(1)
@@ -34,6 +37,8 @@ def ranks(tmp_path):
         logging.getLogger().handlers.clear()
         try:
             no_gpu.prepare()
+            if alone:
+                no_gpu.do_without_other_ranks(arguments.get("tp_size", 1))
             before()
             with torch.no_grad():
                 result = work(runners.load(folder, rank, **ON_CPU | arguments))
@@ -41,12 +46,11 @@ def ranks(tmp_path):
             result = Failed(traceback.format_exc())
         torch.save(result, tmp_path / f"rank{rank}.pt")
 
-    def run(folder, work=lambda _: None, variables=(), before=lambda: None, **arguments):
+    def run(folder, work=lambda _: None, variables=(), before=lambda: None, alone=False, **arguments):
         variables, arguments["nccl_port"] = {"TILEHONE_SGLANG": "1"} | dict(variables), free_port()
-        fork, count = multiprocessing.get_context("fork"), arguments.get("tp_size", 1)
-        workers = [
-            fork.Process(target=run_rank, args=(r, folder, work, variables, before, arguments)) for r in range(count)
-        ]
+        fork, count = multiprocessing.get_context("fork"), 1 if alone else arguments.get("tp_size", 1)
+        common = (folder, work, variables, before, alone, arguments)
+        workers = [fork.Process(target=run_rank, args=(rank, *common)) for rank in range(count)]
         for worker in workers:
             worker.start()
         for worker in workers:

@@ -41,3 +41,31 @@ def offer_hoppers_formats():
     modelopt_quant.is_cuda = lambda: True
     modelopt_quant.get_device_capability = marlin_utils.get_device_capability = lambda *_: (9, 0)
     modelopt_quant.swizzle_blockscale = torch.clone
+
+
+def do_without_other_ranks(count):
+    from sglang.srt.distributed.device_communicators.shm_broadcast import MessageQueue
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    start, new_group = torch.distributed.init_process_group, torch.distributed.new_group
+    torch.distributed.init_process_group = lambda *_, **__: start("fake", store=FakeStore(), rank=0, world_size=count)
+    torch.distributed.new_group = lambda ranks, *_, **__: new_group(ranks, backend="fake")
+    torch.distributed.monitored_barrier = MessageQueue.create_from_process_group = lambda *_, **__: None
+
+
+def build_as_on_hopper():
+    """Has the published models choose the layers that they would on Hopper. Their weights are zeros and ones."""
+    from sglang.srt.layers.attention.dsa import dsa_indexer
+    from sglang.srt.layers.rotary_embedding import factory
+    from sglang.srt.model_loader import loader
+
+    def fill(model, *_, **__):
+        for weight in model.parameters():
+            # One is a valid scale of any kind, and 0 a valid byte.
+            weight.data.fill_(weight.element_size() > 1)
+
+    offer_hoppers_formats()
+    dsa_indexer._is_cuda = True
+    dsa_indexer.deep_gemm = sys.modules["deep_gemm"] = mock.Mock(get_num_sms=lambda: 132)
+    factory.get_rope_cpu = lambda *_: mock.MagicMock()
+    loader.initialize_dummy_weights = fill

@@ -1,10 +1,12 @@
-"""The published configs in the outside data, and what vLLM needs to build each one's model without a GPU."""
+"""What vLLM needs to build each published config's model without a GPU."""
 
 import contextlib
 import os
 from unittest import mock
 
-from real_models import engine, folder_of
+from real_models import engine
+
+from published_configs import folder_of
 
 # vLLM knows neither the `model_type` of the first, which is for DeepSeek's reference code, nor the second's class.
 UNKNOWN_TO_VLLM = {"configs/DeepSeek-V4-Flash-FP8", "configs/Step-3.7-Flash-FP8"}
@@ -12,11 +14,6 @@ _ARGUMENTS = {
     # This checkpoint asks for an FP8 cache, for which its attention has no kernel here.
     "configs/GLM-5.2-NVFP4": {"kv_cache_dtype": "bfloat16"},
 }
-
-
-def names(shared):
-    paths = (path for kind in ("models", "configs") for path in shared.glob(f"{kind}/*/config.json"))
-    return {f"{path.parts[-3]}/{path.parts[-2]}" for path in paths}
 
 
 @contextlib.contextmanager

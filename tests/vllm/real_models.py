@@ -1,10 +1,6 @@
 """vLLM's real model classes, built in this process from a config, as one rank of a deployment."""
 
 import contextlib
-import copy
-import json
-import tempfile
-from pathlib import Path
 from unittest import mock
 
 import hopper  # noqa: F401
@@ -19,18 +15,6 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm import distributed
 
 _ACCELERATOR = ("current_device_index", "empty_cache", "max_memory_allocated", "synchronize")
-
-
-def cut(config, layers):
-    """A copy of the config with its first layers alone."""
-    config = copy.deepcopy(config)
-    text = config.get("text_config", config)
-    whole = text["num_hidden_layers"]
-    for key, value in text.items():
-        if isinstance(value, list | str) and len(value) >= whole > 12 and key not in ("model_type", "_name_or_path"):
-            text[key] = value[:layers]
-    text["num_hidden_layers"] = layers
-    return config
 
 
 @contextlib.contextmanager
@@ -103,16 +87,6 @@ def skeleton(config):
     """The model with no weights: its parameters are on the meta device."""
     with torch.device("meta"):
         return prepare(initialize_model(config))
-
-
-@contextlib.contextmanager
-def folder_of(config, beside=None):
-    """A model folder that holds `config`, and any `hf_quant_config.json` from the folder `beside`."""
-    with tempfile.TemporaryDirectory() as name:
-        Path(name, "config.json").write_text(json.dumps({k: v for k, v in config.items() if k != "auto_map"}))
-        if beside and (extra := Path(beside, "hf_quant_config.json")).exists():
-            Path(name, extra.name).write_text(extra.read_text())
-        yield Path(name)
 
 
 def load(config):

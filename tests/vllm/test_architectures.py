@@ -1,15 +1,15 @@
 """Every published config, in vLLM's own model class: a few layers of one rank, with few experts and no checkpoint."""
 
-import json
 import re
 
 import pytest
 import torch
 from layers import calls
-from published import UNKNOWN_TO_VLLM, engine_for, names
-from real_models import cut, without_a_checkpoint
+from published import UNKNOWN_TO_VLLM, engine_for
+from real_models import without_a_checkpoint
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from published_configs import names, read, small
 from tilehone.vllm import _batched, _layers
 
 BOTH, NEITHER, EXPERTS = {"linear", "experts"}, set(), {"experts"}
@@ -59,21 +59,6 @@ EXPECTED = {
 TP = {"SmolLM2": 1, "Qwen3-30B": 1, "MiMo": 4}
 
 
-def small(config):
-    config = cut(config, 4)
-    text = config.get("text_config", config)
-    for key in ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"):
-        if text.get(key):
-            text[key] = min(text[key], 16)
-    if "engram_layer_ids" in text:
-        # These are lookup tables of hundreds of GB.
-        text["engram_layer_ids"] = []
-    if text.get("model_type") == "nemotron_h":
-        # Its own file does not name the tool that made it, so vLLM would not see that it is quantised.
-        config["quantization_config"] = {"quant_method": "modelopt", "quant_algo": "FP8"}
-    return config
-
-
 def run(layer):
     if not isinstance(layer, RoutedExperts):
         k = getattr(layer, "input_size_per_partition", layer.weight.shape[1])
@@ -88,7 +73,7 @@ def test_no_published_config_is_missing(shared):
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_quantised_layer_is_taken_or_left_with_a_reason(shared, log, name):
-    config = small(json.loads((shared / name / "config.json").read_text()))
+    config = small(read(shared, name))
     tp = next((degree for family, degree in TP.items() if family in name), 8)
     with engine_for(shared, name, config, tp=tp) as config:
         model = without_a_checkpoint(config)

@@ -1,8 +1,5 @@
 """`tilehone shapes` against the layers of vLLM's own models, built whole and with no weights."""
 
-import json
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -16,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.interfaces import supports_multimodal
 
 import checkpoints
+from published_configs import has_experts, read, shapes
 from tilehone.vllm._layers import reason_left
 
 # Each layout is a TP degree and an EP degree.
@@ -90,20 +88,16 @@ def layers_of(model):
     return found, names
 
 
-def shapes(folder, *flags):
-    command = [sys.executable, "-m", "tilehone", "shapes", folder, "--all-layers", "--format", "json", *map(str, flags)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def listed(folder, *flags):
     found, names = Counter(), {}
-    # The draft layer is a model of its own in vLLM.
-    for row in (row for row in json.loads(done.stdout) if not row["layer"].startswith("mtp.")):
+    for row in shapes(folder, *flags):
         found[row["shape"], row["weights"], row["runs_as"]] += row["count"]
         names[row["shape"], row["weights"], row["runs_as"]] = row["layer"]
     return found, names
 
 
 def compare(model, folder, *flags):
-    (theirs, their_names), (ours, our_names) = layers_of(model), shapes(folder, *flags)
+    (theirs, their_names), (ours, our_names) = layers_of(model), listed(folder, *flags)
     lines = [f"vLLM also has {count} of {their_names[key]}: {key}" for key, count in (theirs - ours).items()]
     lines += [f"shapes also has {count} of {our_names[key]}: {key}" for key, count in (ours - theirs).items()]
     assert not lines, "\n".join(lines)
@@ -117,10 +111,8 @@ def cases():
 
 @pytest.mark.parametrize(("name", "tp", "ep"), list(cases()))
 def test_a_published_config_has_vllms_layers(shared, name, tp, ep):
-    config = json.loads((shared / name / "config.json").read_text())
-    text = config.get("text_config", config)
-    if not any(text.get(key) for key in ("n_routed_experts", "num_experts", "num_local_experts")):
-        ep = 1
+    config = read(shared, name)
+    ep = ep if has_experts(config) else 1
     with engine_for(shared, name, config, tp=tp, enable_expert_parallel=ep > 1) as config:
         compare(skeleton(config), shared / name, "--tp", tp, "--ep", ep)
 

@@ -15,6 +15,8 @@ use crate::scheme::{Scheme, Stored};
 /// The plug-ins read a 16-bit layer where the engine keeps it, so each of its rows must start on 16 bytes.
 const HALF_ROW_MULTIPLE: usize = 8;
 
+pub(crate) const MULTIPLIES_ITSELF: &str = "the model multiplies its weights itself";
+
 /// A layer's problem, or why no kernel runs it.
 type Outcome = std::result::Result<Problem, String>;
 
@@ -115,7 +117,7 @@ impl PlugIn<'_> {
             _ if matches!(self.tool, Some(Tool::Quark | Tool::Other)) => {
                 "tilehone.transformers does not load checkpoints with this quant_method"
             }
-            Shape::Batched { .. } => "the model multiplies its weights itself",
+            Shape::Batched { .. } => MULTIPLIES_ITSELF,
             _ if stored.scheme == Scheme::Unquantized && !self.is_named(stored) => Model::UNQUANTIZED,
             _ => return None,
         };
@@ -130,7 +132,7 @@ impl PlugIn<'_> {
             _ if !is_16_bit && stored.weight_only => format!("{engine} runs these FP8 weights on 16-bit activations"),
             _ if !k.is_multiple_of(multiple) => format!("{engine}'s plug-in needs K to be a multiple of {multiple}"),
             Shape::Batched { .. } if engine == Engine::Sglang || !(is_16_bit || stored.scheme == Scheme::Fp8) => {
-                "the model multiplies its weights itself".into()
+                MULTIPLIES_ITSELF.into()
             }
             _ => return None,
         })

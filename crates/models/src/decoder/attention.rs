@@ -116,11 +116,17 @@ fn latent(builder: &mut Builder<'_>) -> Result<()> {
         let (index_heads, index_dim) = (fields.size("index_n_heads")?, fields.size("index_head_dim")?);
         layers.push(Linear::new("indexer.wq_b", index_heads * index_dim, fields.size("q_lora_rank")?));
         let parts = [("indexer.wk", Axis::from(index_dim)), ("indexer.weights_proj", Axis::from(index_heads))];
-        if is_server {
+        // SGLang joins these two only where the indexer's rotary embedding is interleaved, as GLM-5's is.
+        let engine = builder.deployment.engine;
+        let is_joined = match engine {
+            Engine::Sglang => fields.flag("indexer_rope_interleave")? == Some(true),
+            _ => is_server,
+        };
+        if is_joined {
             layers.push(Linear::fused("indexer.wk_weights_proj", &parts, hidden).with(Precision::Unquantized));
         } else {
             let [keys, weights] = parts.map(|(name, outputs)| Linear::new(name, outputs, hidden));
-            layers.push(if builder.fuses() { keys.with(Precision::Unquantized) } else { keys });
+            layers.push(if engine == Engine::Atom { keys.with(Precision::Unquantized) } else { keys });
             layers.push(weights.with(Precision::Unquantized));
         }
     }

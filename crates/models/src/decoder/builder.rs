@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::deployment::{Deployment, Engine, Ranks};
 use crate::fields::Fields;
 use crate::layer::{Layer, Model, Role, Shape};
-use crate::plug_in::PlugIn;
+use crate::plug_in::{MULTIPLIES_ITSELF, PlugIn};
 use crate::quantization::{Kind, Module, Quantization};
 use crate::scheme::{Scheme, Stored};
 use crate::tensors::{Tensors, Weight};
@@ -145,6 +145,8 @@ impl<'a> Builder<'a> {
             Layer { bias: linear.bias, rows_per_token: linear.rows_per_token, ..self.layer(name, shape, role, stored) };
         if linear.precision == Precision::Single {
             layer.declined = Some(format!("{} keeps it in 32 bits", self.deployment.engine));
+        } else if linear.bypasses_sglangs_layers && self.deployment.engine == Engine::Sglang {
+            layer.declined = Some(MULTIPLIES_ITSELF.into());
         }
         // The draft layer runs only under speculative decoding.
         if name.starts_with("mtp.") || linear.is_absorbed {

@@ -143,6 +143,7 @@ pub(super) fn add_mixture(builder: &mut Builder<'_>) -> Result<()> {
         builder.linear(Linear::new("latent.up_proj", hidden, latent))?;
     }
 
+    note_sglangs_dtype(builder);
     let (model_dim, inter_dim) = padded_sizes(builder, model_dim, (width_field, width), &stored.scheme)?;
     let shape =
         Shape::Moe { model_dim, inter_dim, expert: count / deployment.ep + fused_shared, topk: topk + fused_shared };
@@ -172,7 +173,18 @@ pub(super) fn add_mixture(builder: &mut Builder<'_>) -> Result<()> {
         is_derived: false,
     });
     let configured_count = builder.fields.size(count_field)?;
-    builder.linear(Linear::new("router", configured_count, hidden).with(router_precision(builder)?))
+    let router = Linear::new("router", configured_count, hidden).with(router_precision(builder)?);
+    let is_deepseeks = builder.fields.is_set("kv_lora_rank") || builder.fields.is_set("o_lora_rank");
+    builder.linear(Linear { bypasses_sglangs_layers: is_deepseeks, ..router })
+}
+
+/// The tokens' type is part of the experts' key. Where a config names no 16-bit one, SGLang's default is not ours.
+fn note_sglangs_dtype(builder: &mut Builder<'_>) {
+    let dtype = builder.fields.anywhere("dtype").or_else(|| builder.fields.anywhere("torch_dtype"));
+    let is_always_bf16 = matches!(builder.family, Family::GptOss | Family::Gemma4);
+    if builder.deployment.engine == Engine::Sglang && !is_always_bf16 && dtype.is_none_or(|name| name == "float32") {
+        builder.note("these experts are listed in bf16, but SGLang needs --dtype bfloat16 to run them so".into());
+    }
 }
 
 fn router_precision(builder: &Builder<'_>) -> Result<Precision> {
@@ -250,7 +262,8 @@ fn add_shared(builder: &mut Builder<'_>, routed_field: &'static str, routed: &St
         return Ok(0);
     }
     if field == "shared_expert_intermediate_size" {
-        builder.linear(Linear::new("shared.gate", 1, builder.hidden).with(Precision::Unquantized))?;
+        let gate = Linear::new("shared.gate", 1, builder.hidden).with(Precision::Unquantized);
+        builder.linear(Linear { bypasses_sglangs_layers: true, ..gate })?;
     }
 
     let module = builder.module(Kind::Linear, SHARED[3], &[]);

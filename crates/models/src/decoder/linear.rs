@@ -57,6 +57,8 @@ pub(super) struct Linear {
     pub batch: Option<usize>,
     /// Whether decoding reads a 16-bit copy that the engine has folded into its attention, in place of the layer.
     pub is_absorbed: bool,
+    /// Whether SGLang's model multiplies it with code of its own, which the plug-in does not reach.
+    pub bypasses_sglangs_layers: bool,
     /// Rows of input for each token in a rank's batch.
     pub rows_per_token: usize,
 }
@@ -77,6 +79,7 @@ impl Linear {
             multiple: 1,
             batch: None,
             is_absorbed: false,
+            bypasses_sglangs_layers: false,
             rows_per_token: 1,
         }
     }

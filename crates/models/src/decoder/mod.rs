@@ -146,5 +146,7 @@ fn add_output_layer(builder: &mut Builder<'_>) -> Result<()> {
     let multiple = share.filter(|_| builder.fuses()).unwrap_or(1);
     let is_tied = builder.fields.anywhere("tie_word_embeddings").is_some_and(|tied| tied == true);
     let precision = if is_tied { Precision::Unquantized } else { Precision::Small };
-    builder.linear(Linear::new("lm_head", Axis { whole: vocabulary, slices, multiple }, builder.hidden).with(precision))
+    let head = Linear::new("lm_head", Axis { whole: vocabulary, slices, multiple }, builder.hidden).with(precision);
+    // Most of SGLang's models then use the embedding itself. Granite's keeps a layer that shares its weights.
+    builder.linear(Linear { bypasses_sglangs_layers: is_tied && builder.family != Family::Granite, ..head })
 }

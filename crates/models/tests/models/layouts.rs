@@ -71,6 +71,37 @@ fn atom_shuffles_weights_and_fuses_a_shared_expert_of_the_experts_format() {
 }
 
 #[test]
+fn sglang_keeps_an_indexers_keys_in_fp8_unless_its_rotary_embedding_is_interleaved() {
+    let indexer = |engine, is_interleaved: bool| {
+        let fields = json!({"index_n_heads": 8, "index_head_dim": 128, "indexer_rope_interleave": is_interleaved});
+        let model = layers(&with(latent(), fields), on(engine, 1)).unwrap();
+        ["indexer.wk", "indexer.wk_weights_proj"].map(|name| formats(&model, name))
+    };
+    assert_eq!(indexer(Engine::Sglang, false), ["fp8 x4", ""]);
+    assert_eq!(indexer(Engine::Sglang, true), ["", "bf16 x4"]);
+    assert_eq!(indexer(Engine::Vllm, false), ["", "bf16 x4"]);
+}
+
+#[test]
+fn sglang_multiplies_deepseeks_router_and_a_tied_output_layer_itself() {
+    let config = with(latent(), json!({"vocab_size": 512, "tie_word_embeddings": true}));
+    for (engine, is_ours) in [(Engine::Vllm, true), (Engine::Sglang, false)] {
+        let model = layers(&config, on(engine, 1)).unwrap();
+        assert_eq!(["router", "lm_head"].map(|name| layer(&model, name).runs_as().is_ok()), [is_ours; 2], "{engine}");
+    }
+}
+
+#[test]
+fn a_note_says_where_sglang_would_run_the_experts_in_fp16() {
+    let is_noted = |engine, fields| {
+        let model = layers(&with(latent(), fields), on(engine, 1)).unwrap();
+        model.notes.iter().any(|note| note.contains("--dtype bfloat16"))
+    };
+    assert!(is_noted(Engine::Sglang, json!({})) && is_noted(Engine::Sglang, json!({"torch_dtype": "float32"})));
+    assert!(!is_noted(Engine::Sglang, json!({"dtype": "bfloat16"})) && !is_noted(Engine::Vllm, json!({})));
+}
+
+#[test]
 fn a_layer_runs_only_where_the_engines_plug_in_takes_it() {
     let runs = |config: &Value, deployment, name| {
         layer(&layers(config, deployment).unwrap(), name).runs_as().map(|_| ()).map_err(String::from)
