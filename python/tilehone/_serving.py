@@ -15,6 +15,9 @@ from ._tensors import BLOCK, HALVES, is_dense
 
 Kind = Literal["linear", "moe"]
 
+SWIGLU_ALPHA, SWIGLU_BETA = 1.702, 1.0
+"""Our "swiglu" has these fixed: the factor inside its sigmoid, and what it adds to the up projection."""
+
 _OFF = ("", "0", "false", "no", "off")
 _ON = ("1", "true", "yes", "on")
 _HOPPER, _OLDEST = 9, 8

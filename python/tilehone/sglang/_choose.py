@@ -8,12 +8,12 @@ from sglang.srt.layers.moe import get_moe_a2a_backend, get_moe_runner_backend
 
 from .. import _serving
 from .._formats import WEIGHTS
+from .._serving import SWIGLU_ALPHA, SWIGLU_BETA
 from ._experts import Experts
 from ._internals import no_runner_chosen, setting
 from ._platform import obstacle
 from ._sources import source_of
 
-_SWIGLU_ALPHA, _SWIGLU_BETA = 1.702, 1.0
 _LAYERS = ("FusedMoE", "DeepEPMoE")
 # SGLang chooses these runners itself for some models, or cannot run a format without one. Any other was asked for.
 _USUAL_RUNNERS = ("auto", "triton", "triton_kernel", "deep_gemm", "marlin", "flashinfer_mxfp4")
@@ -118,7 +118,7 @@ def _activation_of(config: Any) -> dict[str, Any] | None:
     if config.activation == "situ" and alpha and config.swiglu_limit is None:
         # SGLang passes Kimi K3's two bounds in these fields, and leaves up as it is if the second is missing.
         return {"activation": "situv2", "beta": alpha, "linear_beta": limit or math.inf}
-    is_swiglu = alpha == _SWIGLU_ALPHA and limit and getattr(config, "gemm1_beta", None) in (None, _SWIGLU_BETA)
+    is_swiglu = alpha == SWIGLU_ALPHA and limit and getattr(config, "gemm1_beta", None) in (None, SWIGLU_BETA)
     return {"activation": "swiglu", "swiglu_limit": limit} if config.activation == "silu" and is_swiglu else None
 
 

@@ -8,12 +8,11 @@ from vllm.config import get_current_vllm_config
 from .. import _serving
 from .._formats import WEIGHTS
 from .._moe import Activations, Weights
+from .._serving import SWIGLU_ALPHA, SWIGLU_BETA
 from . import _deepep
 from ._experts import TilehoneExperts, adopt
 from ._platform import obstacle, offloading_obstacle
 from ._sources import source_of
-
-_SWIGLU_ALPHA, _SWIGLU_BETA = 1.702, 1.0
 
 # Classes go by their exact names: a subclass that we have not read may load or use the weights in a way of its own.
 _LAYERS = ("RoutedExperts", "GptOssRoutedExperts", "TransformersRoutedExperts")
@@ -94,9 +93,9 @@ def _activation_of(config: Any) -> dict[str, Any] | None:
         # To vLLM, a `linear_beta` that is not positive leaves the up projection as it is.
         linear_beta = max(config.activation_situ_linear_beta or 0, 0) or None
         return {"activation": "situv2", "beta": config.activation_situ_beta, "linear_beta": linear_beta}
-    if name == "swigluoai" and constants in ((None, None), (_SWIGLU_ALPHA, _SWIGLU_BETA)):
+    if name == "swigluoai" and constants in ((None, None), (SWIGLU_ALPHA, SWIGLU_BETA)):
         return {"activation": "swiglu", "swiglu_limit": limit}
-    if name == "swigluoai_uninterleave" and constants == (_SWIGLU_ALPHA, _SWIGLU_BETA) and limit:
+    if name == "swigluoai_uninterleave" and constants == (SWIGLU_ALPHA, SWIGLU_BETA) and limit:
         return {"activation": "swiglu", "swiglu_limit": limit}
     return None
 

@@ -163,6 +163,7 @@ impl Config {
 }
 
 pub fn candidates(chip: Chip, problem: &GemmProblem) -> Vec<(Config, f64)> {
+    // For few tokens and a scale per channel, a near tie goes to the streaming kernel.
     let handicap = if problem.weights == WeightFormat::Fp8Channel && problem.m <= 32 { 1.04 } else { 1.0 };
     // Splits are ranked apart, so that they cannot crowd out the shapes that they often tie with.
     let best = |splits: bool, count| {
