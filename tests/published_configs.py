@@ -8,6 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+LAYERS = 4
 EXPERT_COUNTS = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
 
 
@@ -24,15 +25,15 @@ def has_experts(config):
     return any(config.get("text_config", config).get(key) for key in EXPERT_COUNTS)
 
 
-def small(config, layers=4):
+def small(config):
     """A copy of the config with its first layers alone, and few experts."""
     config = copy.deepcopy(config)
     text = config.get("text_config", config)
     whole = text["num_hidden_layers"]
     for key, value in text.items():
         if isinstance(value, list | str) and len(value) >= whole > 12 and key not in ("model_type", "_name_or_path"):
-            text[key] = value[:layers]
-    text["num_hidden_layers"] = layers
+            text[key] = value[:LAYERS]
+    text["num_hidden_layers"] = LAYERS
     text.update({key: min(text[key], 16) for key in EXPERT_COUNTS if text.get(key)})
     if "engram_layer_ids" in text:
         # These are lookup tables of hundreds of GB.

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from ._conversions import as_e8m0
+from ._formats import LINEAR_WEIGHTS
 from ._gemm import LinearWeights, pack_linear
-from ._tensors import BLOCK, E8M0, MX_GROUP, blocks
+from ._tensors import BLOCK, E8M0
 
 
 def channel_scales(scales: Tensor, rows: int) -> Tensor:
@@ -20,12 +21,13 @@ def fold_in_place(w: Tensor, scales: Tensor, weights: LinearWeights = "mxfp8") -
     Returns the blocks' f32 scales, or else a bf16 copy of weights whose scales vary too widely, and None for the other.
     K must be a multiple of 128, and `scales` E8M0 or powers of two in f32.
     """
-    (n, k), height = w.shape, 1 if weights == "mxfp8" else MX_GROUP
-    scales = scales[: blocks(n, height), : k // MX_GROUP]
+    scheme = LINEAR_WEIGHTS[weights].scheme
+    (rows, columns), (height, width) = scheme.scale_shape(*w.shape), scheme.group
+    scales = scales[:rows, :columns]
     packed = pack_linear(w, as_e8m0(scales), weights=weights)
     if packed.scale is None:
         return None, packed.weight
-    folded = packed.scale.repeat_interleave(BLOCK // height, 0)[: len(scales)].repeat_interleave(BLOCK // MX_GROUP, 1)
+    folded = packed.scale.repeat_interleave(BLOCK // height, 0)[:rows].repeat_interleave(BLOCK // width, 1)
     w.copy_(packed.weight)
     scales.copy_(folded.to(torch.float8_e8m0fnu).view(scales.dtype) if scales.dtype in E8M0 else folded)
     return packed.scale, None

@@ -8,7 +8,7 @@ from blocks import calls
 
 import checkpoints
 import tool_layouts
-from plain_torch import GEMM_LIMIT, assert_rows_close, dequantize, quantized, tokens
+from plain_torch import GEMM_LIMIT, assert_rows_close, dequantize, rounded_with_ue8m0, tokens
 
 N, K = 192, 256
 # Each format has its rows for one scale, and its settings in SGLang.
@@ -39,18 +39,13 @@ def loaded_layer(weights, codes, scales, prepare=lambda _: None):
     return layer
 
 
-def values_of(codes, scales):
-    scales = scales.view(torch.float8_e8m0fnu).float() if scales.dtype is torch.uint8 else scales
-    return codes.float() * scales.repeat_interleave(N // len(scales), 0).repeat_interleave(32, 1)
-
-
 @pytest.mark.parametrize("weights", FORMATS)
 @pytest.mark.parametrize("is_foldable", [True, False])
 def test_the_result_is_the_stored_weights_and_they_keep_their_values(ranks, tmp_path, weights, is_foldable):
     checkpoints.qwen(tmp_path)
     (codes, scales, _), x = stored(weights), tokens("cpu", 9, K)
     scales[: 32 if weights == "mxfp8" else 1] *= 1 if is_foldable else 2.0**-20
-    values = values_of(codes, scales)
+    values = dequantize(codes, scales, weights)
 
     def work(_):
         layer = loaded_layer(weights, codes, scales)
@@ -58,9 +53,9 @@ def test_the_result_is_the_stored_weights_and_they_keep_their_values(ranks, tmp_
 
     [(out, count, taken_as, *kept)] = ranks(tmp_path, work)
     assert (count, taken_as) == (1, weights)
-    rounded = dequantize(*quantized(x, "fp8_1x128_ue8m0", "cpu"), "fp8_1x128") if is_foldable else x.float()
+    rounded = rounded_with_ue8m0(x) if is_foldable else x.float()
     assert_rows_close(out, rounded @ values.T, GEMM_LIMIT)
-    assert_rows_close(values_of(*kept), values, 0.001)
+    assert_rows_close(dequantize(*kept, weights), values, 0.001)
 
 
 @pytest.mark.skipif(version("sglang") == "0.5.17", reason="this release copies scales only for a named back end")
@@ -78,7 +73,7 @@ def test_sglangs_copy_of_the_scales_fits_the_folded_codes(ranks, tmp_path):
 
     [(folded, copy)] = ranks(tmp_path, work)
     assert not torch.equal(folded.float(), codes.float())
-    assert_rows_close(values_of(folded, copy), values, 0.001)
+    assert_rows_close(dequantize(folded, copy, "mxfp8"), values, 0.001)
 
 
 def test_blocks_whose_scales_are_no_powers_of_two_are_left(ranks, tmp_path):

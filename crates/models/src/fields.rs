@@ -79,6 +79,11 @@ impl<'a> Fields<'a> {
         self.get(name).or_else(|| self.config.outermost(name))
     }
 
+    /// The model's type, under either of its names.
+    pub fn dtype(&self) -> Option<&'a Value> {
+        self.anywhere("dtype").or_else(|| self.anywhere("torch_dtype"))
+    }
+
     /// Whether a field is there and is not 0, false or empty, which is how configs switch a feature off.
     pub fn is_set(&self, name: &str) -> bool {
         self.get(name).is_some_and(is_set)

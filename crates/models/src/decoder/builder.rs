@@ -51,8 +51,7 @@ impl<'a> Builder<'a> {
         let is_quantized = quantization.is_some() || config.tensors.quantized_modules().next().is_some();
         let warnings = Vec::from_iter(Quantization::unrecognized(config, engine));
         let quantization = quantization.filter(|_| warnings.is_empty());
-        let dtype = fields.anywhere("dtype").or_else(|| fields.anywhere("torch_dtype"));
-        let dtype = if dtype.is_some_and(|name| name == "float16") { Dtype::F16 } else { Dtype::Bf16 };
+        let dtype = if fields.dtype().is_some_and(|name| name == "float16") { Dtype::F16 } else { Dtype::Bf16 };
         let layout = if engine == Engine::Atom { WeightLayout::Preshuffled } else { deployment.layout };
         let (layers, left_out, notes) = Default::default();
         Ok(Self {

@@ -174,13 +174,17 @@ pub(super) fn add_mixture(builder: &mut Builder<'_>) -> Result<()> {
     });
     let configured_count = builder.fields.size(count_field)?;
     let router = Linear::new("router", configured_count, hidden).with(router_precision(builder)?);
-    let is_deepseeks = builder.fields.is_set("kv_lora_rank") || builder.fields.is_set("o_lora_rank");
-    builder.linear(Linear { bypasses_sglangs_layers: is_deepseeks, ..router })
+    builder.linear(Linear { bypasses_sglangs_layers: follows_deepseek(builder), ..router })
+}
+
+/// Whether the model has one of DeepSeek's kinds of attention. Engines then treat its block of experts as DeepSeek's.
+fn follows_deepseek(builder: &Builder<'_>) -> bool {
+    builder.fields.is_set("kv_lora_rank") || builder.fields.is_set("o_lora_rank")
 }
 
 /// The tokens' type is part of the experts' key. Where a config names no 16-bit one, SGLang's default is not ours.
 fn note_sglangs_dtype(builder: &mut Builder<'_>) {
-    let dtype = builder.fields.anywhere("dtype").or_else(|| builder.fields.anywhere("torch_dtype"));
+    let dtype = builder.fields.dtype();
     let is_always_bf16 = matches!(builder.family, Family::GptOss | Family::Gemma4);
     if builder.deployment.engine == Engine::Sglang && !is_always_bf16 && dtype.is_none_or(|name| name == "float32") {
         builder.note("these experts are listed in bf16, but SGLang needs --dtype bfloat16 to run them so".into());
@@ -306,8 +310,7 @@ fn shared_width(builder: &Builder<'_>, field: &str, whole: usize, scheme: &Schem
     let (deployment, ranks, fields) = (builder.deployment, builder.ranks, &builder.fields);
     let is_vllm = deployment.engine == Engine::Vllm;
     // vLLM's older models, such as Qwen2-MoE and GLM-4.5, shard their shared experts in every layout.
-    let follows_tokens = fields.is_set("kv_lora_rank")
-        || fields.is_set("o_lora_rank")
+    let follows_tokens = follows_deepseek(builder)
         || fields.is_set("linear_num_value_heads")
         || matches!(builder.family, Family::Llama4 | Family::NemotronH);
     let splits_a_group = builder.plug_in.tool == Some(Tool::Quark)
