@@ -7,6 +7,7 @@ mod fp8_tokens;
 mod gemm;
 mod harness;
 mod linear;
+mod many_tokens;
 mod masked;
 mod moe;
 mod moe_exact;

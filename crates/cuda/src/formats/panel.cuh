@@ -63,6 +63,15 @@ struct Share {
   }
 };
 
+// One of the 8 * COUNT fragments of a pass. Each MMA step has COUNT in a row, and its weights are their sum.
+template <int COUNT>
+INLINE void decode_term(const auto& codes, int type, u32 (&fragment)[4], int index) {
+  if constexpr (COUNT == 2) {
+    if (index % 2) return codes.remainder(fragment, index / 2);
+  }
+  codes.wide(type, fragment, index / COUNT);
+}
+
 // A 16-bit pair times an E8M0 scale, which needs the range of bf16.
 INLINE u32 times_e8m0(u32 pair, u32 scale) {
   return multiply_pairs(BF16, pair, permute(__float_as_uint(e8m0_value(scale)), 0, 0x3232));

@@ -22,6 +22,9 @@ constexpr bool WAITS_AHEAD = !OVERLAP && PASSES == 2 && !(ROW_SCALES && MMA_N ==
 constexpr bool READS_AHEAD = WAITS_AHEAD || (OVERLAP && PASSES == 1);
 // The general store needs the scratch registers, so it cannot run beside the next MMAs. A split has no next tile.
 constexpr bool STORES_LATE = !GENERAL && SPLIT == 1;
+// See `finish_reads`, which costs about 1% here. Two warpgroups or more leave no registers for another CTA, and then
+// only the general store makes traffic that could hold a load up.
+constexpr bool FINISHES_READS = PER_BLOCK && (MATH_WGS == 1 || GENERAL);
 
 INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
   const u32 base = shared_base(), lane = lane_id();
@@ -94,8 +97,12 @@ INLINE void multiply(const TensorMap& out_map, const Args& args, u32 warp) {
       if (WAITS_AHEAD) scheduling_fence();
       wgmma_wait(OVERLAP && more);
       pin<ACC>(d);
-      if (pass == PASSES - 1) barrier_arrive_if<(CLUSTER > 1)>(empty + 8 * stage, lane < CLUSTER);
       UNROLLED_FOR (int i = 0; i < ACC; i++) {
+        // The first four sums use both of the tokens' scales.
+        if (pass == PASSES - 1 && i == (FINISHES_READS ? 4 : 0)) {
+          if (FINISHES_READS) finish_reads<4>(total[pass]);
+          barrier_arrive_if<(CLUSTER > 1)>(empty + 8 * stage, lane < CLUSTER);
+        }
         const float scale = PER_CHANNEL ? 1 : sx[block][i / 2 % 2] * sw[block][(pass * MMA_N + i / 4 * 8) / GROUP_COLS];
         total[pass][i] = first && PER_BLOCK ? scale * d[i] : fmaf(scale, d[i], first ? 0 : total[pass][i]);
       }

@@ -32,6 +32,11 @@ INLINE u32 fma_pairs(int type, u32 a, u32 b, u32 c) {
   else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
+// The instruction that uses the result does this for nothing.
+INLINE u32 negate_bf16_pair(u32 pair) {
+  asm("neg.bf16x2 %0, %0;" : "+r"(pair));
+  return pair;
+}
 // One half of a pair, twice. The instruction that uses it does this for nothing.
 INLINE u32 both_halves(u32 pair, int half) {
   if (half) asm("{.reg .b16 l, h; mov.b32 {l, h}, %0; mov.b32 %0, {h, h};}" : "+r"(pair));

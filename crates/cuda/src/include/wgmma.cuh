@@ -25,6 +25,14 @@ template <int COUNT>
 INLINE void pin(float* d) {
   UNROLLED_FOR (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(d[i])::"memory");
 }
+// A barrier's arrival can overtake loads from shared memory that another CTA's traffic holds up, and a bulk copy then
+// overwrites what they have yet to read. So a warp must use all that it loads of such a copy before it frees the stage.
+// This keeps the work that gives these sums, and so its loads, ahead of what follows.
+template <int COUNT>
+INLINE void finish_reads(auto*... sums) {
+  (pin<COUNT>(sums), ...);
+  scheduling_fence();
+}
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 // `pending` must be a constant once the caller's loops are unrolled.

@@ -35,6 +35,13 @@ kernel_struct! {
         tile_count: Pointer<'a>, tiles: Pointer<'a>, token_of_row: Pointer<'a>, weight_of_row: Pointer<'a>,
         out: Pointer<'a>, out_scales: Pointer<'a>, partials: Pointer<'a>, counters: Pointer<'a>, tickets: Pointer<'a>,
         row_tiles: usize, blocks: usize, gating: Gating, expert_tiles: usize, plane_rows: usize,
+        fetches: usize, next_expert_panels: usize, next_panels: Pointer<'a>, early: EarlySum<'a>,
+    }
+
+    /// See `schedule.cuh`.
+    pub struct EarlySum<'a> in early {
+        results: Pointer<'a>, row_of_slot: Pointer<'a>, weights: Pointer<'a>, out: Pointer<'a>,
+        token_count: usize, out_pitch: usize, planes: usize, gemm_cost: f32,
     }
 
     /// See `totals.cuh`.
@@ -45,14 +52,14 @@ kernel_struct! {
         x: Pointer<'a>, ids: Pointer<'a>, weights: Pointer<'a>, padding: Pointer<'a>, map: Pointer<'a>,
         panels1: Pointer<'a>, factors1: Pointer<'a>, bias1: Pointer<'a>,
         panels2: Pointer<'a>, factors2: Pointer<'a>, bias2: Pointer<'a>,
-        partials: Pointer<'a>, live_slots: Pointer<'a>,
+        partials: Pointer<'a>, taken: Pointer<'a>,
         token_count: usize, columns: usize, topk: usize, experts: usize, map_len: usize,
         blocks: usize, slices: usize, row_tiles: usize, ranks: usize, gating: Gating, scale: f32,
     }
 
     /// See `cluster/sum.cu`.
     pub struct SumArgs<'a> {
-        partials: Pointer<'a>, live_slots: Pointer<'a>, out: Pointer<'a>,
+        partials: Pointer<'a>, taken: Pointer<'a>, out: Pointer<'a>,
         topk: usize, slices: usize, pitch: usize, out_pitch: usize, is_sparse: u32,
     }
 

@@ -61,20 +61,15 @@ extern "C" __global__ void __launch_bounds__(128, CTAS_PER_SM) kernel(const __gr
 
   ROLLED_FOR (u32 chunk = first * 32 + lane; chunk < end; chunk += 32, results += args.plane_rows * RESULT_BYTES) {
     uint4 chunks[TOPK];
-    float2 sums[4] = {};
+    RowSum total;
     UNROLLED_FOR (int i = 0; i < TOPK; i++) {
       if (i % IN_FLIGHT == 0) {
         UNROLLED_FOR (int j = i; j < min(i + IN_FLIGHT, TOPK); j++)
           chunks[j] = load_once_if(offsets[j] != NO_ROW, results + offsets[j]);
         scheduling_fence();
       }
-      const u32 pairs[4] = {chunks[i].x, chunks[i].y, chunks[i].z, chunks[i].w};
-      UNROLLED_FOR (int j = 0; j < 4; j++) {
-        const float2 pair = unpack_pair(DTYPE, pairs[j]);
-        sums[j].x = fmaf(weights[i], pair.x, sums[j].x), sums[j].y = fmaf(weights[i], pair.y, sums[j].y);
-      }
+      total.add(DTYPE, weights[i], chunks[i]);
     }
-    auto rounded = [&](int j) { return pack_pair(DTYPE, sums[j].x, sums[j].y); };
-    out[chunk] = make_uint4(rounded(0), rounded(1), rounded(2), rounded(3));
+    out[chunk] = total.rounded(DTYPE);
   }
 }

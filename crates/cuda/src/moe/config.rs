@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 
 use tilehone_core::{
     Activation, ActivationFormat, Dtype, Entry, Error, Kernel, Libtype, MoeProblem, MoeSpec, Result, Role, Variant,
+    WeightFormat,
 };
 
 use super::args::{CombineArgs, GemmArgs, PrepareArgs, RescaleArgs, UnmaskArgs};
@@ -19,6 +20,10 @@ use crate::runtime::{Geometry, Source};
 /// Shared memory left to the small kernels that wait on the same SM, where registers let them.
 pub const NEIGHBOUR_BYTES: usize = 22 << 10;
 const MOST_STAGES: usize = 12;
+/// What the driver keeps of an SM's shared memory for each CTA.
+const RESERVED_BYTES: usize = 1 << 10;
+/// The most slots of a token for which `early_sum.cuh` finds room in the ring.
+const MOST_SUMMED_TOPK: usize = 12;
 
 /// One of a MoE's two GEMMs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -113,9 +118,27 @@ impl Config {
         stages * stage + (stages + 2) * slot + finish + self.staging_bytes(scheme)
     }
 
+    /// Small tiles of 4-bit weights leave the second GEMM's short items bound by latency, which a second CTA hides.
+    pub fn ctas_per_sm(&self, scheme: Scheme) -> usize {
+        let is_small = self.libtype == Libtype::Wgmma && self.tokens <= 32 && scheme.panels.bits() == 4;
+        // The other loops need more than half of an SM's registers.
+        let fits = if scheme.wide() {
+            scheme.panels.format != WeightFormat::Mxfp4
+        } else {
+            scheme.terms() * self.tokens <= 16
+        };
+        if self.stage == 2 && is_small && fits { 2 } else { 1 }
+    }
+
+    /// Whether the kernel can sum the slice of columns before its own, in a call that is not masked.
+    pub fn can_sum_early(&self, problem: &MoeProblem) -> bool {
+        (self.libtype, self.stage, self.tokens) == (Libtype::Wgmma, 2, 128) && problem.topk <= MOST_SUMMED_TOPK
+    }
+
     /// The ring is as deep as shared memory allows.
     pub fn stages(&self, scheme: Scheme) -> usize {
         let limit = SHARED_LIMIT - if self.tokens <= 32 { NEIGHBOUR_BYTES } else { 0 };
+        let limit = (limit + RESERVED_BYTES) / self.ctas_per_sm(scheme) - RESERVED_BYTES;
         (1..=MOST_STAGES).take_while(|&stages| self.shared_bytes(scheme, stages) <= limit).count()
     }
 
@@ -128,7 +151,7 @@ impl Config {
     pub fn geometry(&self, chip: Chip, problem: &MoeProblem, scheme: Scheme) -> Geometry {
         let (cluster, threads) = (self.ranks(problem, scheme), if self.libtype == Libtype::Mma { 256 } else { 384 });
         let shared_bytes = self.shared_bytes(scheme, self.stages(scheme));
-        Geometry { shared_bytes, cluster, ..Geometry::new(chip.resident(cluster), threads) }
+        Geometry { shared_bytes, cluster, ..Geometry::new(chip.resident(cluster) * self.ctas_per_sm(scheme), threads) }
     }
 
     fn source(&self, problem: &MoeProblem, panels: Panels, options: Options) -> Source {
@@ -147,8 +170,11 @@ impl Config {
         let rounding = if is_first { options.rounding } else { Rounding::Plain };
         define_activation(rounding.define(source), is_first.then_some(problem.activation))
             .define("STAGE", self.stage)
+            .define("WEIGHT_TERMS", if is_first { scheme.weight_terms() } else { 1 })
             .define("TOKENS", self.tokens)
             .define("RANKS", self.ranks(&problem, scheme))
+            .define("CTAS_PER_SM", self.ctas_per_sm(scheme))
+            .define("SUMMED_TOPK", if self.can_sum_early(&problem) && !options.masked { problem.topk } else { 0 })
             .define("STAGES", self.stages(scheme))
             .define("STAGING_BYTES", self.staging_bytes(scheme))
             .define("ROW_SCALES", self.form(scheme) == Form::RowScaled)

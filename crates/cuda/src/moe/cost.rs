@@ -27,7 +27,7 @@ fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
 
 fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
     let scheme = config.scheme(problem, Panels::fastest(problem.weights));
-    let tokens = Workspace::new(chip, problem, scheme, config.tokens).chunk_tokens as f64;
+    let tokens = Workspace::new(chip, problem, scheme, config.tokens, false).chunk_tokens as f64;
     let shared = usize::from(problem.has_shared_expert());
     let slots = tokens * (problem.topk - shared) as f64;
     let touched = touched(problem, tokens);
@@ -48,6 +48,26 @@ fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
     let chunk =
         fixed + touched * routed + shared as f64 * expert_us(tokens) + tokens * row_bytes as f64 / chip.bytes_per_us;
     chunk * problem.token as f64 / tokens
+}
+
+/// What the second GEMM costs for a slot, over what `early_sum.cuh` does. It is given only if that pays for the launches
+/// that cutting the columns into slices adds.
+pub fn early_sum_ratio(chip: Chip, problem: &MoeProblem, down: &Config, scheme: Scheme) -> Option<f32> {
+    const STORE_CLOCKS: f64 = 1500.0;
+    const SUM_CLOCKS_PER_ROW: f64 = 12.2;
+    let [planes, blocks] = Panels::counts(problem.model_dim, problem.inter_dim)[1].map(|count| count as f64);
+    let (rows, row_bytes) = (down.tokens as f64, 2.0 * Panels::ROWS as f64);
+    let item_clocks = blocks * panel_clocks(down, scheme, rows) + STORE_CLOCKS;
+    let item_us = item_clocks / CLOCKS_PER_US;
+    // The sum hides only in the bandwidth that the GEMM's own stores leave, and not for the last of four slices. Each
+    // further slice reads the intermediate again, at about half the cost.
+    let spare = 1.0 - rows * row_bytes * chip.sms as f64 / (item_us * chip.bytes_per_us);
+    let saved_bytes = 0.75 * spare * planes * row_bytes - 1.5 * blocks * scheme.block_bytes() as f64;
+    // Weights that need no decoding hold the card at its power cap, where overlapping gains half as much.
+    let share = if scheme.decodes() { 1.0 } else { 0.5 };
+    let saved_us = share * (problem.token * problem.topk) as f64 * saved_bytes / chip.bytes_per_us;
+    let pays = down.can_sum_early(problem) && saved_us > 3.0 * (10.0 + item_us);
+    pays.then_some((item_clocks / rows / SUM_CLOCKS_PER_ROW) as f32)
 }
 
 /// The experts that `tokens` are expected to choose, apart from a shared one.

@@ -3,6 +3,8 @@
 // a branch between the MMAs would serialise them.
 //
 // Any other instruction takes most of a clock from the MMAs, however they overlap, so these loops count them.
+//
+// Macros   WEIGHT_TERMS, the 16-bit values whose sum is a weight.
 #pragma once
 #include "consumer.cuh"
 #include "mma.cuh"
@@ -10,7 +12,7 @@
 // A lane's weights on their way to the MMAs, in units of STEPS.
 template <int WIDTH, int STEPS, class Consumer>
 struct Decoder {
-  static constexpr int UNITS = (WIDE ? 8 : 4) / STEPS;  // per pass and block
+  static constexpr int UNITS = (WIDE ? 8 * WEIGHT_TERMS : 4) / STEPS;  // per pass and block
   const Consumer& consumer;
   Codes codes{consumer.share};
   u32 fragments[STEPS][4];
@@ -18,7 +20,8 @@ struct Decoder {
   INLINE void load(const auto& at, int pass) { codes.load(shared_address<u8>(consumer.panel_of(at)), pass); }
   INLINE void decode(int unit) {
     UNROLLED_FOR (int i = 0; i < STEPS; i++) {
-      WIDE ? codes.wide(MMA_TYPE, fragments[i], unit * STEPS + i) : codes.narrow(fragments[i], unit * STEPS + i);
+      if (WIDE) decode_term<WEIGHT_TERMS>(codes, MMA_TYPE, fragments[i], unit * STEPS + i);
+      else codes.narrow(fragments[i], unit * STEPS + i);
       UNROLLED_FOR (int r = 0; r < 4; r++) asm volatile("" : "+r"(fragments[i][r])::"memory");
     }
   }
@@ -27,7 +30,7 @@ struct Decoder {
     if (!adds) pin<TERMS * WIDTH / 2>(d);
     wgmma_fence();
     UNROLLED_FOR (int i = 0; i < STEPS; i++) {
-      const int step = unit * STEPS + i;
+      const int step = (unit * STEPS + i) / WEIGHT_TERMS;
       const u64 b = descriptor(tokens + step / 4 * TOKENS * 8, step % 4);
       if constexpr (!WIDE) Wgmma<TERMS * WIDTH>::e4m3(d, fragments[i], b, adds || i);
       else if constexpr (MMA_TYPE == BF16) Wgmma<WIDTH>::bf16(d, fragments[i], b, 1);
@@ -41,16 +44,17 @@ struct Decoder {
 template <int WIDTH, class Consumer, class Ring>
 INLINE void multiply_wide(Totals& total, const Consumer& consumer, Ring& ring, u32 blocks) {
   Decoder<WIDTH, 4, Consumer> decoder{consumer};
+  constexpr int UNITS = decoder.UNITS;
   consumer.acquire(ring), decoder.load(ring, 0), decoder.decode(0);
   ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
     const Ring next = after(ring, left > 1);
     pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
-    UNROLLED_FOR (int unit = 0; unit < 4; unit++) {
-      decoder.multiply(total[unit / 2], ring, unit % 2, true);
-      if (unit == 1) decoder.load(ring, 1);
-      if (unit == 3) consumer.acquire(next), decoder.load(next, 0);
+    UNROLLED_FOR (int unit = 0; unit < 2 * UNITS; unit++) {
+      decoder.multiply(total[unit / UNITS], ring, unit % UNITS, true);
+      if (unit + 1 == UNITS) decoder.load(ring, 1);
+      if (unit + 1 == 2 * UNITS) consumer.acquire(next), decoder.load(next, 0);
       wgmma_wait(1);
-      decoder.decode((unit + 1) % 2);
+      decoder.decode((unit + 1) % UNITS);
     }
     wgmma_wait(0);
     pin<WIDTH / 2>(total[0]), pin<WIDTH / 2>(total[1]);
@@ -59,24 +63,39 @@ INLINE void multiply_wide(Totals& total, const Consumer& consumer, Ring& ring, u
 }
 
 // The same for eight tokens, by warp MMAs, which hold a warp up for less. With more, warpgroup MMAs are as fast.
+// Each pass loads while the other multiplies.
 INLINE void multiply_by_warps(Totals& total, const auto& consumer, auto& ring, u32 blocks) {
   const u32 row = lane_id() % 8, lane_at = row * 128 + (lane_id() / 8 ^ row) * 16;
+  const u32 lanes_at[2] = {held(lane_at), held(lane_at ^ 64)};
+  Codes codes[2] = {{consumer.share}, {consumer.share}};
+  u32 tokens[16];  // two words for each step
+  auto load_codes = [&](const auto& at, int pass) {
+    codes[pass].load(shared_address<u8>(consumer.panel_of(at)), pass);
+  };
+  auto load_tokens = [&](const auto& at, int i) {
+    load_matrices(tokens + 4 * i, consumer.rows_of(at) + lanes_at[i % 2] + i / 2 * TOKENS * 128);
+  };
+  float odd[2][4] = {};  // every other MMA adds here, so that none waits for the one before
+  auto multiply_pass = [&](int pass) {
+    UNROLLED_FOR (int index = 0; index < 8 * WEIGHT_TERMS; index++) {
+      const int step = index / WEIGHT_TERMS;
+      u32 fragment[4];
+      decode_term<WEIGHT_TERMS>(codes[pass], MMA_TYPE, fragment, index);
+      mma(MMA_TYPE, index % 2 ? odd[pass] : total[pass], fragment, tokens[2 * step], tokens[2 * step + 1]);
+    }
+  };
+  consumer.acquire(ring), load_codes(ring, 0);
   ROLLED_FOR (u32 left = blocks; left > 0; left--, ring.next(STAGES)) {
-    Codes codes[2] = {{consumer.share}, {consumer.share}};
-    u32 tokens[16];  // two words for each step
-    consumer.acquire(ring);
-    UNROLLED_FOR (int pass = 0; pass < 2; pass++) codes[pass].load(shared_address<u8>(consumer.panel_of(ring)), pass);
-    UNROLLED_FOR (int i = 0; i < 4; i++)
-      load_matrices(tokens + 4 * i, consumer.rows_of(ring) + (lane_at ^ i % 2 * 64) + i / 2 * TOKENS * 128);
-    UNROLLED_FOR (int step = 0; step < 8; step++)
-      UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
-        u32 fragment[4];
-        codes[pass].wide(MMA_TYPE, fragment, step);
-        mma(MMA_TYPE, total[pass], fragment, tokens[2 * step], tokens[2 * step + 1]);
-      }
+    const auto next = after(ring, left > 1);
+    UNROLLED_FOR (int i = 0; i < 4; i++) load_tokens(ring, i);
+    load_codes(ring, 1);
+    multiply_pass(0);
+    consumer.acquire(next), load_codes(next, 0);
+    multiply_pass(1);
     __syncwarp();
-    consumer.release(ring);
+    finish_reads<4>(total[0], total[1], odd[0], odd[1]), consumer.release(ring);
   }
+  UNROLLED_FOR (int i = 0; i < 8; i++) total[i / 4][i % 4] += odd[i / 4][i % 4];
 }
 
 // FP8 MMAs accumulate in fewer bits than f32, so each block is multiplied apart and then added, with its scales.

@@ -1,8 +1,8 @@
-// The frame of a MoE GEMM on Hopper: one persistent CTA per SM, whose last four warps feed the first eight.
+// The frame of a MoE GEMM on Hopper: persistent CTAs, whose last four warps feed the first eight.
 // The kernel that includes this supplies `multiply`.
 //
 // Macros   Those of the headers; ROW_SCALES, for tokens with one scale per row (see rescale.cu); STAGING_BYTES, shared
-//          memory for results on their way out.
+//          memory for results on their way out; CTAS_PER_SM, 1 or 2.
 // Warps    0-7 multiply and finish. 8 takes items and loads their weights. In the first GEMM, 9 and 10 gather their
 //          tokens, and 11 passes their arrival on, through the fence that ordinary copies need before wgmma reads
 //          them. In the second, 9 loads the intermediate by bulk copies.
@@ -14,6 +14,7 @@
 // PDL      The first GEMM waits before anything, and only then admits the second. So the second finds the sort
 //          complete, and fills its ring with weights before its own wait.
 #pragma once
+#include "early_sum.cuh"
 #include "gather.cuh"
 
 // Rank 0 draws a cluster's tickets, and mails them to rank 1.
@@ -66,31 +67,50 @@ INLINE void load_weights(const Args& args) {
       barrier_wait(base + EMPTY_AT + 8 * ring.stage, ring.phase ^ 1);
 }
 
+// Keeps memory busy between the GEMMs. The panels are spread evenly over the tiles and over each expert, so that it
+// stays busy while the second catches up.
+INLINE void fetch_for_next_gemm(const Args& args) {
+  const u32 index = lane_id() * gridDim.x + blockIdx.x, tiles = load_fresh(args.tile_count);
+  const u32 fetches = min(u64(args.fetches), u64(tiles) * args.next_expert_panels);
+  if (index >= fetches) return;
+  const u64 first = u64(load_fresh(args.tiles + index % tiles).expert) * args.next_expert_panels;
+  prefetch_run(args.next_panels + (first + index * args.next_expert_panels / fetches) * PANEL_BYTES, PANEL_BYTES);
+}
+
 INLINE void multiply(const Args& args, u32 warp);
 
 // Narrow MMAs leave registers free, so that the launches on either side can wait on the same SM.
 constexpr bool NARROW = TERMS * TOKENS <= 32;
-extern "C" __global__ void __launch_bounds__(NARROW ? 512 : 384, 1) kernel(const __grid_constant__ Args args) {
+// Otherwise, and for two CTAs unless their warp MMAs need few, the loaders give some of theirs to the math warps.
+constexpr bool TRADES = CTAS_PER_SM == 2 ? !WIDE || TOKENS > 8 : BIG;
+constexpr int LOADER_REGISTERS = BIG ? 40 : 32, MATH_REGISTERS = BIG ? 232 : 104;
+extern "C" __global__ void __launch_bounds__(NARROW && !TRADES ? 512 : 384, CTAS_PER_SM)
+    kernel(const __grid_constant__ Args args) {
   const u32 warp = warp_id(), at = shared_base() + 8 * threadIdx.x;
   if (threadIdx.x < STAGES)
     barrier_init(at + FULL_AT, STAGE == 1 ? 2 : 34), barrier_init(at + EMPTY_AT, 8 * RANKS),
         barrier_init(at + LANDED_AT, 64);
   if (threadIdx.x < SLOTS) barrier_init(at + POSTED_AT, 1), barrier_init(at + MAILED_AT, 1), fence_barrier_init();
+#if SUMMED_TOPK
+  if (const u32 ctas = summing_ctas(args); blockIdx.x < ctas) Summer<SUMMED_TOPK>(args, warp, ctas).run();
+#endif
   __syncthreads();
   if (RANKS > 1) cluster_arrive(), cluster_wait();
 
   if (warp >= 8) {
-    if (BIG) shrink_registers<40>();
+    if (TRADES) shrink_registers<LOADER_REGISTERS>();
     if (STAGE == 1 || warp > 8) wait_for_previous_grid(), admit_next_grid();
     if (warp == 8) {
       if (elect_one()) load_weights(args);
+      __syncwarp();
+      if (STAGE == 1 && args.fetches) fetch_for_next_gemm(args);
     } else if constexpr (STAGE == 1) {
       warp == 11 ? relay_tokens() : gather_tokens(args, warp - 9);
     } else if (warp == 9) {
       load_intermediate(args);
     }
   } else {
-    if (BIG) grow_registers<232>();
+    if (TRADES) grow_registers<MATH_REGISTERS>();
     wait_for_previous_grid();
     multiply(args, warp);
   }

@@ -31,12 +31,12 @@ INLINE void multiply_from_shared(Totals& total, const auto& consumer, auto& ring
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
       wgmma_wait(1 - pass);
       pin<TERMS * WIDTH / 2>(part[pass]);
-      if (pass == 1) consumer.release(ring);
       const float of_rows = pass ? of_weights.y : of_weights.x;
       UNROLLED_FOR (int i = 0; i < WIDTH / 2; i++)
         total[pass][i] = fmaf(scales[i] * of_rows, both_terms<WIDTH>(part[pass], i), total[pass][i]);
       pin<WIDTH / 2>(total[pass]);
     }
+    finish_reads<WIDTH / 2>(total[0], total[1]), consumer.release(ring);
   }
 }
 

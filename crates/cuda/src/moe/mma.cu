@@ -7,6 +7,7 @@ static_assert(FINISH_BYTES == SHARED_BYTES, "the host and the kernel disagree on
 
 // FP8 tokens keep a scale for each block.
 constexpr bool SCALED = ACTIVATIONS == AS_FP8;
+constexpr int FRAGMENTS = 8 * WEIGHT_TERMS;  // in a pass
 
 extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __grid_constant__ Args args) {
   const u32 warp = warp_id(), g = lane_id() / 4, q = lane_id() % 4;
@@ -26,10 +27,10 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
     Codes codes[2] = {{share}, {share}};
     UNROLLED_FOR (int pass = 0; pass < 2; pass++) codes[pass].load(args.panels + first * PANEL_BYTES, pass);
     ROLLED_FOR (u32 block = 0; block < item.blocks; block++) {
-      u32 a[2][8][4];
+      u32 a[2][FRAGMENTS][4];
       float of_weights[2] = {1, 1};
       UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
-        UNROLLED_FOR (int step = 0; step < 8; step++) codes[pass].wide(MMA_TYPE, a[pass][step], step);
+        UNROLLED_FOR (int i = 0; i < FRAGMENTS; i++) decode_term<WEIGHT_TERMS>(codes[pass], MMA_TYPE, a[pass][i], i);
         if (block + 1 < item.blocks) codes[pass].load(args.panels + (first + block + 1) * PANEL_BYTES, pass);
         if (BLOCK_SCALES) of_weights[pass] = args.factors[(first + block) * 4 + (STAGE == 1 ? pass : warp / 4)];
       }
@@ -45,8 +46,8 @@ extern "C" __global__ void __launch_bounds__(MATH_THREADS, 1) kernel(const __gri
         const float of_token = SCALED ? args.token_scales[run] : 1.f;
         UNROLLED_FOR (int pass = 0; pass < 2; pass++) {
           float part[4] = {}, *sums = total[pass] + 4 * j;
-          UNROLLED_FOR (int step = 0; step < 8; step++)
-            mma(MMA_TYPE, SCALED ? part : sums, a[pass][step], b[2 * step], b[2 * step + 1]);
+          UNROLLED_FOR (int i = 0; i < FRAGMENTS; i++)
+            mma(MMA_TYPE, SCALED ? part : sums, a[pass][i], b[i / WEIGHT_TERMS * 2], b[i / WEIGHT_TERMS * 2 + 1]);
           if (SCALED)
             UNROLLED_FOR (int e = 0; e < 2; e++) {
               const float scale = __shfl_sync(ALL_LANES, of_token, (2 * q + e) * 4) * of_weights[pass];

@@ -15,6 +15,8 @@ pub use config::Options;
 pub use config::{Config, Pair, REGISTRY};
 pub use cost::candidates;
 #[cfg(test)]
+pub use cost::early_sum_ratio;
+#[cfg(test)]
 pub use rounding::Rounding;
 use tilehone_core::{MoeSpec, Plan, Result};
 
@@ -37,6 +39,7 @@ pub const HEADERS: &[(&str, &str)] = &crate::runtime::headers![
     "moe" / "finish.cuh",
     "moe" / "ring.cuh",
     "moe" / "gather.cuh",
+    "moe" / "early_sum.cuh",
     "moe" / "feed.cuh",
     "moe" / "rows.cuh",
     "moe" / "consumer.cuh",

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use tilehone_core::{Args, ExpertFilter, MoeArgs, MoeProblem, MoeSpec, Plan, Result, Stages, Stream};
+use tilehone_core::{Args, ExpertFilter, Libtype, MoeArgs, MoeProblem, MoeSpec, Plan, Result, Stages, Stream};
 
-use super::args::{CombineArgs, Filter, Gating, GemmArgs, PrepareArgs, RescaleArgs, RowMask, UnmaskArgs};
+use super::args::{CombineArgs, EarlySum, Filter, Gating, GemmArgs, PrepareArgs, RescaleArgs, RowMask, UnmaskArgs};
 use super::config::{Options, Pair, weighing_stage};
+use super::cost::early_sum_ratio;
 use super::pack::{self, Matrix};
 use super::workspace::{MOST_SORTERS, Workspace};
 use crate::chip::Arch;
@@ -20,6 +21,8 @@ const SLOTS_PER_SORTER: usize = 1024;
 const COUNTING_SORTERS: usize = 16;
 /// Weights to pull into L2 during the sort: about what memory delivers before the first GEMM asks for any.
 const FETCHED_BYTES: usize = 14 << 20;
+/// The same between the GEMMs. It pays only where decoding to 16 bits leaves the second one slow to start.
+const FETCHED_BETWEEN_BYTES: usize = 16 << 20;
 
 /// CTAs for each SM that share out the rows of a masked call, whose number only the device knows.
 const MASKED_CTAS: usize = 4;
@@ -57,8 +60,10 @@ struct Gemm {
     matrix: Matrix,
     /// Where in the workspace its tokens lie, and their scales.
     input: [usize; 2],
-    /// Where in the workspace it writes, unless it writes the call's output.
-    output: Option<usize>,
+    /// Where in the workspace its even and odd slices go, unless it writes the call's output.
+    output: Option<[usize; 2]>,
+    /// The second GEMM's panels that it ends by pulling into L2.
+    fetches: usize,
 }
 
 pub struct MoePlan {
@@ -73,6 +78,8 @@ pub struct MoePlan {
     gate_up: Gemm,
     down: Gemm,
     combine: Option<Function>,
+    /// If each slice but the last is summed by the next one's GEMM, what that costs over the sum.
+    early_sum_ratio: Option<f32>,
 }
 
 impl MoePlan {
@@ -81,7 +88,13 @@ impl MoePlan {
         let (scheme, sources) =
             (pair.gate_up.scheme(problem, panels), pair.sources(problem, panels, Options::of(spec)));
         context.preload(&sources.iter().collect::<Vec<_>>())?;
-        let at = Workspace::new(context.chip, &MoeProblem { token: spec.rows(), ..*problem }, scheme, tile_rows);
+        // Where most slots are empty or other ranks', the sum's own launch has little to read.
+        let is_dense = spec.capacity.is_none() && spec.filter == ExpertFilter::None;
+        let early_sum_ratio = early_sum_ratio(context.chip, problem, &pair.down, scheme).filter(|_| is_dense);
+        let of_rows = MoeProblem { token: spec.rows(), ..*problem };
+        let at = Workspace::new(context.chip, &of_rows, scheme, tile_rows, early_sum_ratio.is_some());
+        let fetches_between =
+            tile_rows <= 16 && scheme.wide() && scheme.decodes() && pair.gate_up.libtype == Libtype::Wgmma;
         let [gate_up, down] = pack::arrange(&spec.layout, panels).0;
         let small = |source| context.function(source)?.beside_big_kernels();
         // With many tokens, the sum gains more from a large L1 for its loads in flight than from starting early.
@@ -100,7 +113,8 @@ impl MoePlan {
                 geometry: pair.gate_up.geometry(context.chip, problem, scheme),
                 matrix: gate_up,
                 input: [at.tokens, at.token_scales],
-                output: Some(at.intermediate),
+                output: Some([at.intermediate; 2]),
+                fetches: if fetches_between { FETCHED_BETWEEN_BYTES / panels.bytes() } else { 0 },
             },
             down: Gemm {
                 kernel: context.function(&sources.down)?,
@@ -108,8 +122,10 @@ impl MoePlan {
                 matrix: down,
                 input: [at.intermediate, at.intermediate_scales],
                 output: sources.combine.is_some().then_some(at.results),
+                fetches: 0,
             },
             combine: sources.combine.as_ref().map(last).transpose()?,
+            early_sum_ratio,
         })
     }
 
@@ -204,11 +220,29 @@ impl MoePlan {
         kernel.launch(stream, &Geometry::new(rows.div_ceil(8), 256), &[], &args)
     }
 
+    /// What a GEMM on these tiles sums of the slice before them, which may be nothing.
+    fn early_sum<'a>(&self, chunk: &Chunk<'a>, tiles: &Range<usize>) -> EarlySum<'a> {
+        let at = &self.workspace;
+        let planes = if self.early_sum_ratio.is_some() { at.slice_tiles.min(tiles.start) } else { 0 };
+        let first = tiles.start - planes;
+        EarlySum {
+            results: chunk.workspace.at(at.results[first / at.slice_tiles % 2]),
+            row_of_slot: chunk.workspace.at(at.row_of_slot),
+            weights: if self.gemms_weigh() { Pointer::NULL } else { chunk.topk_weight },
+            out: chunk.out.at(2 * first * Panels::ROWS),
+            token_count: chunk.tokens,
+            out_pitch: self.spec.problem.model_dim / 8,
+            planes,
+            gemm_cost: self.early_sum_ratio.unwrap_or(0.0) * tiles.len() as f32 / at.slice_tiles as f32,
+        }
+    }
+
     /// Multiplies these tiles of each expert's weight rows, as the chunk's `nth` GEMM launch.
     fn multiply(&self, stream: Stream, chunk: &Chunk<'_>, gemm: &Gemm, tiles: Range<usize>, nth: usize) -> Result<()> {
         let (at, base, matrix) = (&self.workspace, chunk.workspace, &gemm.matrix);
         let [panels, factors, bias] = matrix.tile_bytes.map(|bytes| chunk.weights.at(tiles.start * bytes));
         let [tokens, token_scales] = gemm.input.map(|offset| base.at(offset));
+        let (down, parity) = (&self.down.matrix, tiles.start / at.slice_tiles % 2);
         let args = GemmArgs {
             panels: panels.at(matrix.panels),
             factors: factors.at(matrix.factors),
@@ -219,7 +253,7 @@ impl MoePlan {
             tiles: base.at(at.tiles),
             token_of_row: base.at(at.token_of_row),
             weight_of_row: if self.gemms_weigh() { base.at(at.weight_of_row) } else { Pointer::NULL },
-            out: gemm.output.map_or_else(|| chunk.out.at(2 * tiles.start * Panels::ROWS), |offset| base.at(offset)),
+            out: gemm.output.map_or_else(|| chunk.out.at(2 * tiles.start * Panels::ROWS), |both| base.at(both[parity])),
             out_scales: base.at(at.intermediate_scales),
             partials: base.at(at.partials),
             counters: base.at(at.counters),
@@ -229,6 +263,10 @@ impl MoePlan {
             gating: Gating::of(&self.spec),
             expert_tiles: matrix.row_tiles,
             plane_rows: chunk.slots,
+            fetches: gemm.fetches,
+            next_expert_panels: down.row_tiles * down.blocks,
+            next_panels: chunk.weights.at(down.panels),
+            early: self.early_sum(chunk, &tiles),
         };
         gemm.kernel.launch(stream, &gemm.geometry, &[], &args)
     }
@@ -238,7 +276,8 @@ impl MoePlan {
         let Some(kernel) = self.combine else { return Ok(()) };
         let (problem, at) = (&self.spec.problem, &self.workspace);
         let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
-        let (results, out) = (chunk.workspace.at(at.results), chunk.out.at(2 * columns.start));
+        let results = chunk.workspace.at(at.results[tiles.start / at.slice_tiles % 2]);
+        let out = chunk.out.at(2 * columns.start);
         let (out_chunks, out_pitch) = (columns.len() / 8, problem.model_dim / 8);
         if self.spec.capacity.is_some() {
             let geometry = Geometry { grid: [self.ctas_per_expert(), problem.expert], ..Geometry::new(0, 256) };
@@ -279,7 +318,9 @@ impl MoePlan {
         for (slice, first) in (0..down.matrix.row_tiles).step_by(slice_tiles).enumerate() {
             let tiles = first..down.matrix.row_tiles.min(first + slice_tiles);
             self.multiply(stream, chunk, down, tiles.clone(), 1 + slice)?;
-            self.combine(stream, chunk, tiles)?;
+            if self.early_sum_ratio.is_none() || tiles.end == down.matrix.row_tiles {
+                self.combine(stream, chunk, tiles)?;
+            }
         }
         Ok(())
     }

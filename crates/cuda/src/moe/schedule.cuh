@@ -15,6 +15,17 @@
 #pragma once
 #include "routing.cuh"
 
+// See early_sum.cuh. Its first fields are those of combine.cu.
+struct EarlySum {
+  const u8* results;
+  const int* row_of_slot;
+  const float* weights;
+  uint4* out;
+  u32 token_count, out_pitch;
+  u32 planes;       // 0 if there is nothing to sum
+  float gemm_cost;  // what this launch's GEMM costs for a slot, over what the sum does
+};
+
 struct Args {
   const u8* panels;
   const float *factors, *bias;  // see panel.cuh; the bias may be null
@@ -32,6 +43,10 @@ struct Args {
   float limit, alpha, up_offset, beta, linear_beta;  // see totals.cuh
   u32 expert_tiles;                                  // all the tiles that an expert has
   u32 plane_rows;
+  // The first GEMM ends by pulling up to `fetches` of the second's panels into L2.
+  u32 fetches, next_expert_panels;
+  const u8* next_panels;
+  EarlySum early;
 };
 
 constexpr bool SPLITS_K = STAGE == 1 || TOKENS <= 32;

@@ -39,6 +39,12 @@ impl Scheme {
         if self.two_terms { 2 } else { 1 }
     }
 
+    /// How many 16-bit values stand for a gate or up weight. Zero points can give a group a common offset, whose sums
+    /// cancel, and bf16 is then too coarse to hold such weights in one.
+    pub fn weight_terms(self) -> usize {
+        if self.panels.variant.zero_points && self.dtype == Dtype::Bf16 { 2 } else { 1 }
+    }
+
     /// Bytes of 128 values of a token.
     pub fn block_bytes(self) -> usize {
         if self.wide() { 256 } else { 128 * self.terms() }

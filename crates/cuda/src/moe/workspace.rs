@@ -1,5 +1,7 @@
 //! Where a MoE call keeps what passes between its launches, and how many tokens and columns it takes at a time.
 
+use std::ops::RangeInclusive;
+
 use tilehone_core::MoeProblem;
 
 use super::scheme::Scheme;
@@ -12,9 +14,11 @@ const LIMIT: usize = 1_950_000_000;
 /// Bounds the slots that one CTA of the sort places.
 const MOST_SLOTS: usize = 1 << 19;
 pub const MOST_SORTERS: usize = 32;
-const MOST_SLICES: usize = 4;
+/// The slices that the columns may be cut into, and the same if each is summed while the next multiplies.
+const SLICES: RangeInclusive<usize> = 1..=4;
+const EARLY_SLICES: RangeInclusive<usize> = 4..=8;
 /// A call launches the first GEMM once, and the second for each slice.
-const MOST_GEMMS: usize = 1 + MOST_SLICES;
+const MOST_GEMMS: usize = 1 + *EARLY_SLICES.end();
 
 /// Offsets in bytes. See `schedule.cuh` for what each region holds.
 #[derive(Debug, Clone, Copy)]
@@ -38,31 +42,34 @@ pub struct Workspace {
     pub intermediate: usize,
     pub intermediate_scales: usize,
     pub partials: usize,
-    /// The second GEMM's results. They take the place of the two regions below, which the first has done with.
-    pub results: usize,
+    /// The second GEMM's results, for even and odd slices. They differ only if slices are summed early, and take the
+    /// place of the two regions below, which the first GEMM has done with.
+    pub results: [usize; 2],
     pub tokens: usize,
     pub token_scales: usize,
     pub bytes: usize,
 }
 
 impl Workspace {
-    pub fn new(chip: Chip, problem: &MoeProblem, scheme: Scheme, tile_rows: usize) -> Self {
+    pub fn new(chip: Chip, problem: &MoeProblem, scheme: Scheme, tile_rows: usize, sums_early: bool) -> Self {
         let [[_, model_blocks], [row_tiles, inter_blocks]] = Panels::counts(problem.model_dim, problem.inter_dim);
         let block_bytes = scheme.block_bytes();
+        let (slices, buffers) = if sums_early { (EARLY_SLICES, 2) } else { (SLICES, 1) };
         let most_tokens = |slice_tiles: usize| {
             let kept_bytes = problem.topk * (inter_blocks * (block_bytes + 4) + 24);
-            let passing_bytes = (problem.topk * slice_tiles * 2 * Panels::ROWS).max(model_blocks * (block_bytes + 4));
+            let passing_bytes =
+                (buffers * problem.topk * slice_tiles * 2 * Panels::ROWS).max(model_blocks * (block_bytes + 4));
             (LIMIT / (kept_bytes + passing_bytes)).min(MOST_SLOTS / problem.topk)
         };
         // Slicing the columns comes first: each chunk of tokens reads the weights again, and has emptier tiles.
         // An even number of tiles is cut into even numbers, which clusters of two need.
         let tiles_in = |slices| row_tiles.div_ceil(slices).next_multiple_of(2).min(row_tiles);
         let slice_tiles = tiles_in(
-            (1..MOST_SLICES).find(|&slices| most_tokens(tiles_in(slices)) >= problem.token).unwrap_or(MOST_SLICES),
+            slices.clone().find(|&slices| most_tokens(tiles_in(slices)) >= problem.token).unwrap_or(*slices.end()),
         );
         let (most, result_bytes) = (most_tokens(slice_tiles), slice_tiles * 2 * Panels::ROWS);
         let chunk_tokens = problem.token.div_ceil(problem.token.div_ceil(most).max(1)).max(1);
-        let (slots, parts) = (chunk_tokens * problem.topk, if tile_rows <= 32 { 3 } else { 2 } * chip.sms);
+        let (slots, parts) = (chunk_tokens * problem.topk, if tile_rows <= 32 { 6 } else { 2 } * chip.sms);
 
         let mut regions = Regions::default();
         let (tile_count, counters) = (regions.take(4), regions.take(4 * (parts + MOST_GEMMS)));
@@ -73,7 +80,8 @@ impl Workspace {
         let intermediate_scales = regions.take(slots * inter_blocks * 4);
         let partials = regions.take(parts * Panels::ROWS * tile_rows * 4);
         let mut second = regions;
-        let results = second.take(slots * result_bytes);
+        let even = second.take(slots * result_bytes);
+        let results = [even, if sums_early { second.take(slots * result_bytes) } else { even }];
         let tokens = regions.take(chunk_tokens * model_blocks * block_bytes);
         let token_scales = regions.take(chunk_tokens * model_blocks * 4);
         Self {

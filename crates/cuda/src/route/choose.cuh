@@ -23,6 +23,17 @@ INLINE float sum_over_lanes(float value) {
   return value;
 }
 
+// It has no branch, so that a lane's scores overlap. log(1 + t) is 2 atanh(s) for s = t / (2 + t), which is at most
+// 1/3.
+INLINE float root_of_softplus(float value) {
+  const float t = __expf(-fabsf(value)), s = __fdividef(t, __fadd_rn(2, t)), square = __fmul_rn(s, s);
+  float series = 2.f / 13;
+  UNROLLED_FOR (int odd = 11; odd > 0; odd -= 2) series = fmaf(series, square, 2.f / odd);
+  value = fmaf(series, s, fmaxf(value, 0));
+  asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 struct Choice {
   u32 id;
   float weight;
@@ -46,8 +57,7 @@ class Chooser {
       UNROLLED_FOR (float& value : scores) value = __fmul_rn(value, share);
     } else {
       UNROLLED_FOR (float& value : scores)
-        value = SCORING == BY_SIGMOID ? __fdividef(1, __fadd_rn(1, __expf(-value)))
-                                      : sqrtf(value > 20 ? value : log1pf(__expf(value)));
+        value = SCORING == BY_SIGMOID ? __fdividef(1, __fadd_rn(1, __expf(-value))) : root_of_softplus(value);
     }
   }
 
@@ -102,6 +112,11 @@ class Chooser {
 
   // The result means nothing from lane TOPK on.
   INLINE Choice choose(float scale) {
+    return choose(scale, [](u32, u32) {});
+  }
+
+  // This one also calls announce(place, id) as soon as each expert is chosen.
+  INLINE Choice choose(float scale, auto announce) {
     score();
     UNROLLED_FOR (int i = 0; i < PER_LANE; i++)
       keys[i] = exists(i) ? key_of(BIASED ? __fadd_rn(scores[i], biases[i]) : scores[i]) : OUT_OF_THE_RUNNING;
@@ -109,6 +124,7 @@ class Chooser {
     Choice choice = {};
     ROLLED_FOR (u32 place = 0; place < TOPK; place++) {
       const u32 id = take_best();
+      announce(place, id);
       if (place == lane_id()) choice.id = id;
     }
     UNROLLED_FOR (int i = 0; i < PER_LANE; i++) {

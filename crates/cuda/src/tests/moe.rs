@@ -3,14 +3,14 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use tilehone_core::{
-    Activation, ActivationFormat, Dtype, ExpertLayout, ExpertShape, Holds, Libtype, MoeProblem, Router, Score, Variant,
-    WeightFormat,
+    Activation, ActivationFormat, Dtype, ExpertLayout, ExpertShape, Holds, Libtype, MoeProblem, Router, Score, Target,
+    Variant, WeightFormat,
 };
 
 use super::compile::assert_clean;
 use super::planners::moe_problem;
 use super::{chip, schemes};
-use crate::chip::{Arch, SHARED_LIMIT};
+use crate::chip::{Arch, Chip, SHARED_LIMIT};
 use crate::formats::Panels;
 use crate::moe::workspace::Workspace;
 use crate::moe::{self as fused, Options, Pair, Rounding, cluster, pack};
@@ -48,6 +48,15 @@ fn the_packers_compile_cleanly() {
 fn every_scheme_compiles_cleanly_for_the_smallest_and_the_largest_tiles() {
     let of_scheme = |problem| [8, 128].map(|tokens| moe_sources(pair(Libtype::Wgmma, tokens), problem));
     assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme).flatten());
+}
+
+#[test]
+fn the_kernels_that_take_weights_in_two_terms_compile_cleanly() {
+    let in_two = |&(problem, panels): &(MoeProblem, Panels)| {
+        pair(Libtype::Wgmma, 8).gate_up.scheme(&problem, panels).weight_terms() == 2
+    };
+    let (problem, panels) = forms().find(in_two).unwrap();
+    assert_clean(Arch::HOPPER, chains().map(|pair| pair.sources(&problem, panels, Options::default()).gate_up));
 }
 
 #[test]
@@ -128,7 +137,7 @@ fn every_ring_fits_shared_memory() {
     {
         let scheme = config.scheme(&problem, panels);
         assert!(config.stages(scheme) >= 3, "{config:?} {scheme:?}");
-        assert!(config.geometry(chip(), &problem, scheme).shared_bytes <= SHARED_LIMIT);
+        assert!(config.geometry(chip(), &problem, scheme).shared_bytes * config.ctas_per_sm(scheme) <= SHARED_LIMIT);
     }
 }
 
@@ -143,6 +152,49 @@ fn only_bf16_tokens_in_small_tiles_of_weights_that_become_e4m3_go_in_two_terms()
         assert_eq!(terms(&problem, panels), if in_two { [2, 2, 2, 1, 1, 1, 1] } else { [1; 7] });
         assert_eq!(terms(&MoeProblem { dtype: Dtype::F16, ..problem }, panels), [1; 7]);
     }
+}
+
+#[test]
+fn slices_are_summed_early_only_where_the_sum_is_large_beside_a_gemm_that_leaves_it_bandwidth() {
+    let of = |weights| schemes().into_iter().find(|problem| problem.weights == weights).unwrap();
+    let [int4, fp8, mxfp4] = [WeightFormat::Int4, WeightFormat::Fp8, WeightFormat::Mxfp4].map(of);
+    for (problem, [token, model_dim, inter_dim, topk], is_early) in [
+        // The conformance suite relies on these three.
+        (int4, [8001, 7000, 256, 8], true),
+        (fp8, [8000, 7168, 1024, 12], true),
+        (mxfp4, [30_000, 4360, 512, 3], true),
+        (int4, [8192, 7168, 256, 8], true),
+        (int4, [2048, 7168, 256, 8], false),
+        (fp8, [8192, 6144, 256, 8], false),
+        (fp8, [32768, 2048, 768, 8], false),
+        (fp8, [8192, 4096, 14336, 2], false),
+        (fp8, [32768, 7168, 1024, 13], false),
+    ] {
+        let (problem, down) =
+            (MoeProblem { token, model_dim, inter_dim, topk, ..problem }, pair(Libtype::Wgmma, 128).down);
+        for gfx in ["sm90_h100", "sm90_h200"] {
+            let chip = Chip::of(&Target { gfx: gfx.into(), cu_num: 132 }).unwrap();
+            let ratio =
+                fused::early_sum_ratio(chip, &problem, &down, down.scheme(&problem, Panels::fastest(problem.weights)));
+            assert_eq!(ratio.is_some(), is_early, "{gfx}: {problem:?}");
+        }
+    }
+}
+
+#[test]
+fn the_kernels_that_share_an_sm_compile_cleanly() {
+    let of_form = |(problem, panels): (MoeProblem, Panels)| {
+        let problem = MoeProblem { dtype: panels.variant.half, ..problem };
+        let sharing = chains().filter(move |pair| pair.down.ctas_per_sm(pair.down.scheme(&problem, panels)) == 2);
+        sharing.map(move |pair| pair.sources(&problem, panels, Options::default()).down)
+    };
+    assert_clean(Arch::HOPPER, forms().filter(|(_, panels)| panels.variant.group == 32).flat_map(of_form));
+}
+
+#[test]
+fn the_kernels_that_sum_early_compile_cleanly_for_the_most_slots() {
+    let of_scheme = |problem| moe_sources(pair(Libtype::Wgmma, 128), MoeProblem { topk: 12, ..problem });
+    assert_clean(Arch::HOPPER, schemes().into_iter().flat_map(of_scheme));
 }
 
 #[test]
@@ -185,9 +237,9 @@ proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
-    fn a_moe_stays_within_2_gb_at_any_token_count(problem in moe_problem(), config in select(fused::REGISTRY.configs.clone())) {
+    fn a_moe_stays_within_2_gb_at_any_token_count(problem in moe_problem(), config in select(fused::REGISTRY.configs.clone()), sums_early: bool) {
         let scheme = config.scheme(&problem, Panels::fastest(problem.weights));
-        let workspace = Workspace::new(chip(), &problem, scheme, config.tokens);
+        let workspace = Workspace::new(chip(), &problem, scheme, config.tokens, sums_early);
         prop_assert!(workspace.bytes < 2_000_000_000, "{workspace:?}");
         prop_assert!((1..=problem.token).contains(&workspace.chunk_tokens));
         // A cluster takes two tiles of weights at a time, so every slice of them must be even.
@@ -198,6 +250,9 @@ proptest! {
         prop_assert!(last_counter < workspace.counters + 4 * workspace.counter_count());
         // The results may take the place of the tokens, but never of the intermediate that they are made from.
         let intermediate_end = workspace.intermediate_scales + workspace.chunk_tokens * problem.topk * problem.inter_dim.div_ceil(128) * 4;
-        prop_assert!(workspace.results.min(workspace.tokens) >= intermediate_end);
+        prop_assert!(workspace.results[0].min(workspace.tokens) >= intermediate_end);
+        let slice_bytes = workspace.chunk_tokens * problem.topk * workspace.slice_tiles * 512;
+        prop_assert!(workspace.results[1] + slice_bytes <= workspace.bytes);
+        prop_assert_eq!(workspace.results[0] + slice_bytes <= workspace.results[1], sums_early);
     }
 }

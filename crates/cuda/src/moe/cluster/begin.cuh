@@ -6,19 +6,21 @@
 #include "choose.cuh"
 #endif
 
-// The CTA's blocks of every token, on their way from memory. Eight lanes share each.
+// The CTA's blocks of every token, on their way from memory. Eight lanes share each. The last warps come first, as the
+// first ones route.
 class Fetched {
   static constexpr int TURNS = TOKENS * MOST_BLOCKS * 8 / MATH_THREADS;
   const Args& args;
-  const u32 runs;
+  const u32 runs, first_run;
   uint2 words[TURNS][4];
 
  public:
-  INLINE Fetched(const Args& args, const Portion& portion) : args(args), runs(portion.blocks * args.token_count) {
+  INLINE Fetched(const Args& args, const Portion& portion, u32 warp)
+      : args(args), runs(portion.blocks * args.token_count), first_run(28 - 4 * warp) {
     UNROLLED_FOR (int turn = 0; turn < TURNS; turn++) {
       UNROLLED_FOR (uint2& four : words[turn]) four = {};
-      if (turn * 32 >= runs) continue;
-      const u32 run = turn * 32 + threadIdx.x / 8;
+      if (turn * 32 + first_run >= runs) continue;
+      const u32 run = turn * 32 + first_run + lane_id() / 8;
       const u32 first = (portion.first_block + run / args.token_count) * 128 + threadIdx.x % 8 * 4;
       const uint2* from = static_cast<const uint2*>(args.x) + (run % args.token_count * args.columns + first) / 4;
       UNROLLED_FOR (int group = 0; group < 4; group++)
@@ -29,8 +31,8 @@ class Fetched {
     }
   }
 
-  INLINE void quantize(u32 warp) {
-    ROLLED_FOR (u32 first = 4 * warp; first < runs; first += 32) {
+  INLINE void quantize() {
+    ROLLED_FOR (u32 first = first_run; first < runs; first += 32) {
       const u32 run = first + lane_id() / 8, token = run % args.token_count, block = run / args.token_count;
       Values v;
       UNROLLED_FOR (int i = 0; i < 8; i++) {
@@ -50,7 +52,7 @@ INLINE u32 local_expert(const Args& args, u32 id) {
   return id < args.experts ? id : NONE;
 }
 
-// A token that names an expert twice runs it once, in the first of those slots.
+// A token that names an expert twice runs it once. Its experts keep the order of their first slots.
 INLINE void merge_repeats(const Args& args, u32 token, u32 expert, float weight) {
   const u32 lane = lane_id(), alike = __match_any_sync(ALL_LANES, expert);
   const bool is_first = expert != NONE && lane + 1 == __ffs(alike);
@@ -60,38 +62,63 @@ INLINE void merge_repeats(const Args& args, u32 token, u32 expert, float weight)
       const float its = __shfl_sync(ALL_LANES, weight, other);
       if (other > lane && alike >> other & 1) sum += its;
     }
-  routes().takes[token][lane] = is_first ? expert : NONE, routes().weights[token][lane] = sum;
-  const u32 live = __ballot_sync(ALL_LANES, is_first);
-  if (blockIdx.x == 0 && lane == 0 && token < args.token_count) args.live_slots[token] = live;
+  const u32 firsts = __ballot_sync(ALL_LANES, is_first), before = __popc(firsts & (1u << lane) - 1);
+  const u32 place = is_first ? before : __popc(firsts) + lane - before;
+  routes().takes[token][place] = is_first ? expert : NONE, routes().weights[token][place] = sum;
+  if (blockIdx.x == 0 && lane == 0 && token < args.token_count) args.taken[token] = __popc(firsts);
 }
+
+// Asks L2 for the CTA's first panels as soon as one slot's expert is known, without waiting for the list. That guesses
+// that no earlier slot is empty or repeats an expert. If it is wrong, they are another CTA's panels.
+class HeadStart {
+  static constexpr u32 MOST_BYTES = 64 << 10;
+  const u8* first;
+  u32 place, expert_bytes, bytes;
+
+ public:
+  INLINE HeadStart(const Args& args, const Portion& portion, u32 token) {
+    const u32 item = blockIdx.x / args.ranks;
+    first = args.panels1 + (item % args.slices * args.blocks + portion.first_block) * PANEL_BYTES;
+    place = args.map ? NONE : item / args.slices - token * args.topk;
+    expert_bytes = args.slices * args.blocks * PANEL_BYTES, bytes = min(portion.blocks * PANEL_BYTES, MOST_BYTES);
+    asm volatile("" : "+l"(first), "+r"(place), "+r"(expert_bytes), "+r"(bytes));  // before the wait
+  }
+  // Whether the CTA's first item is for this one of the token's slots.
+  INLINE bool follows(u32 slot) const { return slot == place; }
+  INLINE void fetch(u32 expert) const { prefetch_run(first + u64(expert) * expert_bytes, bytes); }
+};
 
 // Math warp t routes token t, and then all quantise. Warps with no token of their own load the last one's logits.
 INLINE void begin(const Args& args, const Portion& portion, u32 warp) {
   const u32 token = min(warp, args.token_count - 1), slot = token * args.topk + min(lane_id(), args.topk - 1);
   u32 id = NONE;
   float weight = 0;
+  const HeadStart head(args, portion, warp);
 #if ROUTED
   if (warp == 0) prefetch_inputs(args.weights, args.padding);
   wait_for_previous_grid();
   Chooser chooser(args.ids, args.weights, args.padding, token);
-  Fetched fetched(args, portion);
+  Fetched fetched(args, portion, warp);
   if (warp == token) {
-    const Choice choice = chooser.choose(args.scale);
+    const Choice choice = chooser.choose(args.scale, [&](u32 place, u32 id) {
+      if (head.follows(place) && id < args.experts && elect_one()) head.fetch(id);
+    });
     id = choice.id, weight = choice.weight;
   }
 #else
   wait_for_previous_grid();
   id = static_cast<const u32*>(args.ids)[slot], weight = args.weights[slot];
-  Fetched fetched(args, portion);
+  Fetched fetched(args, portion, warp);
 #endif
   const bool chooses = warp == token && lane_id() < args.topk;
   const u32 expert = chooses ? local_expert(args, id) : NONE;
+  if (!ROUTED && head.follows(lane_id()) && expert != NONE) head.fetch(expert);
   if (chooses) routes().chosen[slot] = expert;
   __syncwarp();
   named_arrive(CHOSEN_BARRIER, THREADS);
   merge_repeats(args, warp, expert, weight);
-  fetched.quantize(warp);
-  fence_async_proxy();
+  fetched.quantize();
+  if (BY_WARPGROUPS) fence_async_proxy();
   named_sync(LISTED_BARRIER, THREADS);
 }
 

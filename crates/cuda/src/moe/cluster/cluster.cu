@@ -84,14 +84,14 @@ struct Takers {
 
   INLINE Takers(const Args& args, u32 expert) {
     const u32 first = threadIdx.x % 4 * 2;
-    // The lanes that share a column search its slots together.
-    ROLLED_FOR (u32 place = lane_id() / 4; place < args.topk; place += 8)
-      UNROLLED_FOR (int e = 0; e < 2; e++)
-        if (routes().takes[first + e][place] == expert) slots[e] = place;
-    __syncwarp();
+    // The lanes that share a column search eight of its slots at a time.
+    ROLLED_FOR (u32 place = 0; place < args.topk; place += 8)
+      UNROLLED_FOR (int e = 0; e < 2; e++) {
+        const bool takes = routes().takes[first + e][place + lane_id() / 4] == expert;
+        const u32 found = __ballot_sync(ALL_LANES, takes) >> first / 2 & 0x11111111;
+        if (found) slots[e] = place + (31 - __clz(found)) / 4;
+      }
     UNROLLED_FOR (int e = 0; e < 2; e++) {
-      UNROLLED_FOR (int step = 4; step < 32; step *= 2)
-        slots[e] = min(slots[e], __shfl_xor_sync(ALL_LANES, slots[e], step));
       weights[e] = routes().weights[first + e][slots[e] % 32];
       if (slots[e] != NONE) slots[e] += (first + e) * args.topk;
     }
@@ -132,7 +132,7 @@ INLINE void finish_token(const Args& args, u32 token) {
 struct Exchange {
   u32 gathered_phase = 0, ready_phase = 0;
 
-  INLINE void run(const Args& args, u32 rank, u32 warp, const Takers& takers, const float4 (&sums)[2]) {
+  INLINE void start(const Args& args, u32 rank, u32 warp, const Takers& takers, const float4 (&sums)[2]) {
     const u32 base = shared_base(), gathered = base + GATHERED_AT;
     UNROLLED_FOR (int e = 0; e < 2; e++) {
       const u32 token = threadIdx.x % 4 * 2 + e, owner = token % args.ranks;
@@ -148,8 +148,10 @@ struct Exchange {
       finish_token(args, warp);
       __syncwarp();
     }
-    barrier_wait(base + READY_AT, ready_phase), ready_phase ^= 1;
-    fence_async_proxy();
+  }
+  INLINE void wait() {
+    barrier_wait(shared_base() + READY_AT, ready_phase), ready_phase ^= 1;
+    if (BY_WARPGROUPS) fence_async_proxy();
   }
 };
 
@@ -161,23 +163,32 @@ INLINE void multiply(const Args& args, const Portion& portion, u32 warp) {
   Ring slots;
   each_item(args, uniform(routes().count), [&](u32 expert, u32 slice) {
     const Takers takers(args, expert);
-    ROLLED_FOR (u32 piece = 0; piece <= portion.tiles; piece++, slots.next(SLOTS)) {
+    float4 sums[2];
+    auto multiply_piece = [&](u32 step, u32 blocks, bool has_bias) {
       Totals total;
-      walk.step = piece ? INTERMEDIATE_STEP : 0;
-      multiply_item<TOKENS>(total, consumer, walk, TOKENS, piece ? 1 : portion.blocks, 0);
+      walk.step = step;
+      multiply_item<TOKENS>(total, consumer, walk, TOKENS, blocks, 0);
       make_up_shortfall(total);
       const float4* slot = shared_at<float4>(SLOTS_AT + slots.stage * SLOT_BYTES) + index;
       const float4 factor = BLOCK_SCALES ? make_float4(1, 1, 1, 1) : *slot;
-      const float4 bias = adds_bias(args, portion, piece == 0, slice) ? slot[BIAS_AT / 16] : float4{};
-      const float4 sums[2] = {affine(four_rows(total, 0), factor, bias), affine(four_rows(total, 1), factor, bias)};
-      if (piece == 0) {
-        exchange.run(args, portion.rank, warp, takers, sums);
-        continue;
-      }
-      UNROLLED_FOR (int e = 0; e < 2; e++) {
-        const u32 tile = (takers.slots[e] * args.slices + slice) * args.row_tiles + portion.first_tile + piece - 1;
-        store_if(takers.slots[e] != NONE, args.partials + (tile * 64 + index), times(sums[e], takers.weights[e]));
-      }
+      const float4 bias = has_bias ? slot[BIAS_AT / 16] : float4{};
+      UNROLLED_FOR (int e = 0; e < 2; e++) sums[e] = affine(four_rows(total, e), factor, bias);
+      slots.next(SLOTS);
+    };
+    multiply_piece(0, portion.blocks, adds_bias(args, portion, true, slice));
+    exchange.start(args, portion.rank, warp, takers, sums);
+    // The results' places are worked out while the exchange is under way.
+    float4* to[2];
+    UNROLLED_FOR (int e = 0; e < 2; e++) {
+      const u32 tile = (takers.slots[e] * args.slices + slice) * args.row_tiles + portion.first_tile;
+      to[e] = args.partials + (tile * 64 + index);
+      asm volatile("" : "+l"(to[e]));
+    }
+    const bool has_bias = adds_bias(args, portion, false, slice);
+    exchange.wait();
+    ROLLED_FOR (u32 left = portion.tiles; left > 0; left--, to[0] += 64, to[1] += 64) {
+      multiply_piece(INTERMEDIATE_STEP, 1, has_bias);
+      UNROLLED_FOR (int e = 0; e < 2; e++) store_if(takers.slots[e] != NONE, to[e], times(sums[e], takers.weights[e]));
     }
   });
 }

@@ -12,8 +12,8 @@ struct Args {
   const float *factors1, *bias1;
   const u8* panels2;
   const float *factors2, *bias2;
-  float4* partials;  // [slot][slice][row_tiles * 256], weighted
-  u32* live_slots;   // [token]: a bit for each of its slots that has partials
+  float4* partials;  // [token][topk][slice][row_tiles * 256], weighted, in the order of `takes`
+  u32* taken;        // [token]: the experts that it takes, and so has partials for
   u32 token_count, columns, topk, experts, map_len;
   u32 blocks, slices, row_tiles;  // K blocks of the first GEMM and of the second, and the second's tiles
   u32 ranks;
@@ -22,13 +22,15 @@ struct Args {
 };
 
 static_assert(TOKENS == 8, "a math warp routes one token, and finishes one");
+// Only those MMAs need a fence before they read what threads have written.
+constexpr bool BY_WARPGROUPS = !WIDE || CODE_BITS == 16;
 constexpr u32 NONE = ~0u, THREADS = MATH_THREADS + 32, CHOSEN_BARRIER = 1, LISTED_BARRIER = 2;
 
 // What the CTA knows of the routing. Experts are local ones, or NONE.
 struct Routes {
   u32 chosen[TOKENS * 32];  // by slot
   u32 listed[TOKENS * 32];  // each expert once
-  u32 takes[TOKENS][32];    // by token, each expert once, with the sum of its weights
+  u32 takes[TOKENS][32];    // by token, each expert once, with the sum of its weights; then NONE
   float weights[TOKENS][32];
   u32 count, padding[3];  // of those listed
 };

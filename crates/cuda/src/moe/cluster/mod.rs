@@ -66,6 +66,7 @@ pub fn sources(problem: &MoeProblem, panels: Panels, rounding: Rounding, router:
     let source = panels.define(Source::new::<ClusterArgs>("moe_cluster", include_str!("cluster.cu")));
     let source = define_activation(scheme.define_tokens(rounding.define(source)), Some(problem.activation))
         .define("TOKENS", TOKENS)
+        .define("WEIGHT_TERMS", scheme.weight_terms())
         .define("STAGES", stages)
         .define("MOST_BLOCKS", MOST_BLOCKS)
         .define("ROW_SCALES", false)
@@ -130,7 +131,7 @@ impl Plan for ClusterPlan {
             factors2,
             bias2,
             partials,
-            live_slots: workspace,
+            taken: workspace,
             token_count: problem.token,
             columns: problem.model_dim,
             topk: problem.topk,
@@ -149,7 +150,7 @@ impl Plan for ClusterPlan {
         }
         let sum_args = SumArgs {
             partials,
-            live_slots: workspace,
+            taken: workspace,
             out,
             topk: problem.topk,
             slices: down.blocks,
@@ -159,7 +160,7 @@ impl Plan for ClusterPlan {
         };
         self.sum.launch(
             stream,
-            &Geometry { grid: [gate_up.blocks, problem.token], ..Geometry::new(0, 256) },
+            &Geometry { grid: [gate_up.blocks, problem.token], ..Geometry::new(0, 128) },
             &[],
             &sum_args,
         )

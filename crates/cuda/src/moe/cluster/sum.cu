@@ -1,5 +1,5 @@
 // Adds up the partial results that cluster.cu leaves, in f32 and in a fixed order, and rounds once.
-// A CTA takes 128 columns of one token. Its warps share out the terms, so that all their loads are in flight at once.
+// A warp takes 32 columns of one token. Its lanes share out the terms, so that all their loads are in flight at once.
 //
 // Macros   DTYPE.
 // PDL      Nothing is read before the wait.
@@ -8,14 +8,15 @@
 
 struct Args {
   const float4* partials;
-  const u32* live_slots;
+  const u32* taken;
   uint2* out;
   u32 topk, slices;
   u32 pitch, out_pitch;  // of a row of partials and of the result, in fours
-  u32 is_sparse;         // whether most slots are other ranks', so that it pays to find the live ones first
+  u32 is_sparse;         // whether most slots are other ranks', so that it pays to count the live ones first
 };
 
-constexpr int WARPS = 8, IN_FLIGHT = 8;
+// The lanes that share four columns, each one's most loads in flight, and the step in which it skips idle ones.
+constexpr int SHARERS = 4, IN_FLIGHT = 16, STEP = 4;
 
 INLINE float4 load_four_if(bool live, const float4* from) {
   float4 four = {};
@@ -27,30 +28,31 @@ INLINE float4 load_four_if(bool live, const float4* from) {
 }
 INLINE void add(float4& sum, float4 term) { sum.x += term.x, sum.y += term.y, sum.z += term.z, sum.w += term.w; }
 
-extern "C" __global__ void __launch_bounds__(32 * WARPS, 4) kernel(const __grid_constant__ Args args) {
-  __shared__ float4 of_warp[WARPS][32];
+extern "C" __global__ void __launch_bounds__(128, 4) kernel(const __grid_constant__ Args args) {
   admit_next_grid();
-  const u32 token = blockIdx.y, warp = warp_id(), column = blockIdx.x * 32 + lane_id(), terms = args.topk * args.slices;
-  const float4* from = args.partials + (token * terms * args.pitch + column);
+  const u32 token = blockIdx.y, column = blockIdx.x * 32 + threadIdx.x / 32 * 8 + threadIdx.x % 8, own = lane_id() / 8;
+  const u32 most = args.topk * args.slices;
+  const float4* from = args.partials + ((token * most + own) * args.pitch + column);
+  uint2* to = args.out + (token * args.out_pitch + column);
+  asm volatile("" : "+l"(from), "+l"(to));
   float4 sum = {};
   wait_for_previous_grid();
-  const u32 wanted = args.is_sparse ? load_fresh(args.live_slots + token) : ~0u;
-  const u32 live = load_fresh(args.live_slots + token);
-  ROLLED_FOR (u32 first = warp; first < terms; first += WARPS * IN_FLIGHT) {
-    // Lane i finds the slot of the warp's i-th term.
-    const u32 term = first + lane_id() * WARPS, slot_bit = term < terms ? 1u << term / args.slices : 0;
-    const u32 loads = __ballot_sync(ALL_LANES, wanted & slot_bit);
+  const u32 wanted = args.is_sparse ? load_fresh(args.taken + token) * args.slices : most;
+  const u32 taken = load_fresh(args.taken + token);
+  ROLLED_FOR (u32 first = 0; first < wanted; first += SHARERS * IN_FLIGHT) {
     float4 loaded[IN_FLIGHT];
-    UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++)
-      loaded[i] = load_four_if(loads >> i & 1, from + (first + i * WARPS) * args.pitch);
+    UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++) {
+      if (i % STEP == 0 && first + SHARERS * i >= wanted) break;
+      loaded[i] = load_four_if(first + SHARERS * i + own < wanted, from + (first + SHARERS * i) * args.pitch);
+    }
     scheduling_fence();
-    const u32 counts = __ballot_sync(ALL_LANES, live & slot_bit);
-    UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++)
-      if (counts >> i & 1) add(sum, loaded[i]);
+    UNROLLED_FOR (int i = 0; i < IN_FLIGHT; i++) {
+      if (i % STEP == 0 && first + SHARERS * i >= wanted) break;
+      if (first + SHARERS * i + own < taken * args.slices) add(sum, loaded[i]);
+    }
   }
-  of_warp[warp][lane_id()] = sum;
-  __syncthreads();
-  if (warp > 0 || column >= args.out_pitch) return;
-  UNROLLED_FOR (int other = 1; other < WARPS; other++) add(sum, of_warp[other][lane_id()]);
-  args.out[token * args.out_pitch + column] = {pack_pair(DTYPE, sum.x, sum.y), pack_pair(DTYPE, sum.z, sum.w)};
+  UNROLLED_FOR (int step = 32 / SHARERS; step < 32; step *= 2)
+    add(sum, {__shfl_xor_sync(ALL_LANES, sum.x, step), __shfl_xor_sync(ALL_LANES, sum.y, step),
+              __shfl_xor_sync(ALL_LANES, sum.z, step), __shfl_xor_sync(ALL_LANES, sum.w, step)});
+  store_if(own == 0 && column < args.out_pitch, to, {pack_pair(DTYPE, sum.x, sum.y), pack_pair(DTYPE, sum.z, sum.w)});
 }
