@@ -3,7 +3,8 @@
 //
 // Macros   Those of operands.cuh; TOKENS; MATH_WGS, one per 64 rows; BLOCKS of K per stage; SHUFFLED. M, N and K are
 //          not compiled in. QUANTIZERS, warps that take 16-bit x and quantise it, in every CTA, which saves few tokens
-//          a launch; UE8M0, if their scales are powers of two.
+//          a launch; UE8M0, if their scales are powers of two. STACK, the K blocks of a short 16-bit tile that one MMA
+//          takes.
 // Warps    4 * MATH_WGS warps multiply and promote. One more loads w and its scales. The rest load or quantise x.
 // Sync     full[s]: loaders -> math, counts bytes and copies. empty[s]: math -> loaders, one arrival per warp.
 //          gathered[i]: other ranks -> the warp that owns those 16 rows, counts bytes.
@@ -21,7 +22,7 @@ struct Args : Operands {
   u32 stages;
   u32 prefetch;     // stages beyond the ring to pull into L2 before the wait
   u32 admit_early;  // admit the next grid after the wait, rather than after the last load
-  u32 tokens_at, scales_at, inbox_at, barriers_at;
+  u32 tokens_at, scales_at, inbox_at, stacked_at, barriers_at;
   u32 x_type;  // with QUANTIZERS
   Batch batch;
 };
@@ -202,6 +203,40 @@ INLINE void add_values(const Work& work, u32 stage, u32 w, u32 x, float (&total)
   barrier_arrive_if(work.empty(stage), lane_id() == 0);
 }
 
+// The same for a tile of 64 / STACK rows. STACK of its blocks lie as one tile of 64 rows, and their tokens as one wider
+// tile, so one MMA takes them all. Of its sums, a warp needs only those with the tokens of its own block.
+INLINE void add_stacked_values(const Work& work, u32 stage, u32 w, u32 x, float (&sums)[STACK * ACC]) {
+  using Mma = Wgmma<STACK * TOKENS>;
+  pin<STACK * ACC>(sums);
+  wgmma_fence();
+  UNROLLED_FOR (int i = 0; i < 4 * BLOCKS / STACK; i++) {
+    const u64 a = descriptor(w + i / 4 * 512, i % 4), b = descriptor(x + i / 4 * STACK * TOKENS * 8, i % 4);
+    ELEMENT == CODE_BF16 ? Mma::bf16(sums, a, b, 1) : Mma::f16(sums, a, b, 1);
+  }
+  wgmma_commit();
+  wgmma_wait(0);
+  pin<STACK * ACC>(sums);
+  barrier_arrive_if(work.empty(stage), lane_id() == 0);
+}
+
+// Adds up the stacked blocks' sums, in the warps of the first.
+INLINE void unstack(const Work& work, u32 warp, const float (&sums)[STACK * ACC], float (&total)[ACC]) {
+  constexpr u32 WARPS = 4 / STACK;  // of each block
+  float4* own = shared_at<float4>(work.args.stacked_at + warp * PARTIAL_BYTES) + lane_id();
+  named_sync(1, 128);
+  UNROLLED_FOR (int i = ACC; i < STACK * ACC; i += 4)
+    if (i / ACC == warp / WARPS)
+      own[(i % ACC - int(WARPS) * ACC) * 8] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+  named_sync(1, 128);
+  UNROLLED_FOR (int i = 0; i < ACC; i++) total[i] = sums[i];
+  if (warp < WARPS)
+    UNROLLED_FOR (int i = 0; i < (STACK - 1) * ACC; i += 4) {
+      const float4 part = own[(i / ACC * WARPS * ACC + i % ACC) * 8];
+      float* four = total + i % ACC;
+      four[0] += part.x, four[1] += part.y, four[2] += part.z, four[3] += part.w;
+    }
+}
+
 // The same for FP8, whose MMAs keep too few bits to add more than a block: each has its own `part` of the sum.
 INLINE void add_codes(const Work& work, u32 stage, u32 w, u32 x, u32 second_scale, float (&part)[BLOCKS][ACC],
                       float (&total)[ACC]) {
@@ -246,20 +281,22 @@ INLINE void multiply(const Work& work, u32 warp) {
     Epilogue epilogue{args, work.first_token, row, BATCHED ? args.batch.rows : args.n,
                       args.batch.end_row(tile, args.n)};
     epilogue.fetch();
-    float total[ACC] = {}, part[BLOCKS][ACC];
+    float total[ACC] = {}, part[BLOCKS][ACC], stacked[STACK * ACC] = {};
     ROLLED_FOR (u32 step = 0; step < args.steps; step++, ring.next(args.stages)) {
       const u32 w = w_first + ring.stage * (work.weight_bytes() / 16), x = x_first + ring.stage * (TOKEN_BYTES / 16);
       barrier_wait(work.full(ring.stage), ring.phase);
       if constexpr (IS_FP8) add_codes(work, ring.stage, w, x, second_scale, part, total);
+      else if constexpr (STACK > 1) add_stacked_values(work, ring.stage, w, x, stacked);
       else add_values(work, ring.stage, w, x, total);
     }
+    if constexpr (STACK > 1) unstack(work, warp, stacked, total);
     if (args.split_shift && !reduce_over_cluster(work, warp, total)) return;
     if (warp * 16 < args.rows) epilogue.store(total);
   }
 }
 
 // Registers are capped so that two CTAs with small rings can share an SM.
-constexpr bool PAIRS_UP = !QUANTIZERS && TOKENS * (IS_FP8 ? BLOCKS : 1) * MATH_WGS <= 128;
+constexpr bool PAIRS_UP = !QUANTIZERS && TOKENS * (IS_FP8 ? BLOCKS : STACK) * MATH_WGS <= 128;
 extern "C" __global__ void __launch_bounds__(THREADS, PAIRS_UP ? 2 : 1)
     kernel(const __grid_constant__ TensorMap w_map, const __grid_constant__ TensorMap x_map,
            const __grid_constant__ Args args) {

@@ -68,7 +68,7 @@ kernel_struct! {
     /// The fields of `Args` in `stream.cu` that follow the operands.
     pub struct Layout {
         rows: usize, tiles: usize, split_shift: u32, steps: usize, stages: usize, prefetch: usize, admit_early: u32,
-        tokens_at: usize, scales_at: usize, inbox_at: usize, barriers_at: usize,
+        tokens_at: usize, scales_at: usize, inbox_at: usize, stacked_at: usize, barriers_at: usize,
         x_type: Dtype,
     }
     struct Args<'a> { operands: Operands<'a>, layout: Layout, batch: Batch }
@@ -103,6 +103,14 @@ impl Shape {
         self.rows.div_ceil(64)
     }
 
+    /// The K blocks that one MMA takes at a time, which is more than one if 16-bit tiles leave half of its rows free.
+    fn stack(&self, weights: WeightFormat) -> usize {
+        let most = 64 / self.rows;
+        let fits =
+            weights == WeightFormat::Unquantized && (2..=self.blocks).contains(&most) && self.tokens * most <= 128;
+        if fits { most } else { 1 }
+    }
+
     fn can_quantize(&self, problem: &GemmProblem) -> bool {
         problem.weights == WeightFormat::Fp8 && self.tokens <= QUANTIZERS
     }
@@ -133,6 +141,7 @@ impl Shape {
             .define("TOKENS", self.tokens)
             .define("MATH_WGS", self.math_wgs())
             .define("BLOCKS", self.blocks)
+            .define("STACK", self.stack(form.weights))
             .define("QUANTIZERS", if ue8m0.is_some() { QUANTIZERS } else { 0 })
             .define("UE8M0", ue8m0 == Some(true))
     }
@@ -170,12 +179,15 @@ impl Config {
         let steps = row_blocks(problem).div_ceil(shape.blocks * shape.split);
         // Every CTA gets as many tiles as the busiest must, so that none streams alone at the end.
         let tiles_each = if shape.split > 1 { 1 } else { tiles.div_ceil((chip.sms / token_tiles).max(1)) };
-        let fitting = shape.stages_in(if overlap.half_ring && quantizes.is_none() { HALF_LIMIT } else { SHARED_LIMIT });
+        let stacked_bytes = if shape.stack(problem.weights) > 1 { (64 - shape.rows) * shape.tokens * 4 } else { 0 };
+        let limit = if overlap.half_ring && quantizes.is_none() { HALF_LIMIT } else { SHARED_LIMIT };
+        let fitting = shape.stages_in(limit - stacked_bytes);
         let stages = fitting.min(MOST_STAGES).min(tiles_each * steps);
         let tokens_at = stages * shape.blocks * shape.rows * BLOCK;
         let scales_at = tokens_at + stages * shape.blocks * shape.tokens * BLOCK;
         let inbox_at = scales_at + stages * (shape.blocks * shape.tokens * 4 + 32);
-        let barriers_at = inbox_at + shape.inbox_bytes();
+        let stacked_at = inbox_at + shape.inbox_bytes();
+        let barriers_at = stacked_at + stacked_bytes;
         let overread_end = tokens_at + (shape.math_wgs() * 64 - shape.rows) * BLOCK;
         let layout = Layout {
             rows: shape.rows,
@@ -188,6 +200,7 @@ impl Config {
             tokens_at,
             scales_at,
             inbox_at,
+            stacked_at,
             barriers_at,
             x_type: quantizes.unwrap_or(Dtype::Bf16),
         };
@@ -207,14 +220,16 @@ impl Config {
         let (waves, tokens) = (ctas.div_ceil(chip.resident(shape.split)) as f64, shape.tokens as f64);
         let by_tokens = |[fixed, each]: [f64; 2]| fixed + each * tokens;
         let load_clocks = fit.row_clocks * (shape.rows + shape.tokens.min(problem.m)) as f64;
-        let block_clocks = load_clocks.max(by_tokens(fit.math_clocks) * shape.math_wgs() as f64);
+        let ([fixed, each], stack) = (fit.math_clocks, shape.stack(problem.weights));
+        let math_clocks = by_tokens([fixed / stack as f64, each]) * shape.math_wgs() as f64;
+        let block_clocks = load_clocks.max(math_clocks);
         let tile_clocks =
             layout.steps as f64 * (shape.blocks as f64 * block_clocks + fit.step_clocks) + fit.store_clocks * tokens;
         let busy = waves * (tile_clocks / CLOCKS_PER_US + by_tokens(fit.split_us) * f64::from(layout.split_shift));
         let memory = (problem.batch * problem.n * (row_bytes(problem) + 2 * problem.m)) as f64 / chip.bytes_per_us;
 
         // Two small CTAs fit on an SM, so the next call starts at once; but some SMs then get two of the same call.
-        let sums = if is_fp8 { shape.blocks } else { 1 };
+        let sums = if is_fp8 { shape.blocks } else { stack };
         let pairs_up = geometry.shared_bytes <= HALF_LIMIT && shape.tokens * sums * shape.math_wgs() <= 128;
         let crowding = if pairs_up && 2 * ctas > chip.sms { 1.19 } else { 1.0 };
         let blocked = if pairs_up { 0.0 } else { blocked_share(chip, ctas) };
