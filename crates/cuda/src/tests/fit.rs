@@ -103,7 +103,8 @@ fn fitted(races: &[&Race], start: StreamFit) -> StreamFit {
     best.0
 }
 
-/// The streaming kernels' screened times in a file of `tune -o2`, for plain GEMMs with these weights.
+/// The streaming kernels' times in a file of `tune -o2`, for plain GEMMs with these weights. A final time counts where
+/// there is one: the default is screened first, on a card that is not yet busy.
 fn races_in(profile: &str, weights: WeightFormat) -> Result<Vec<Race>, Box<dyn Error>> {
     let options = if weights == WeightFormat::Fp8 { String::new() } else { format!("w={}", weights.name()) };
     let mut races = BTreeMap::new();
@@ -118,7 +119,8 @@ fn races_in(profile: &str, weights: WeightFormat) -> Result<Vec<Race>, Box<dyn E
         let [cu_num, m, n, k] = [number("cu_num")?, number("M")?, number("N")?, number("K")?].map(|size| size as usize);
         let chip = Chip::of(&Target { gfx: cell("gfx")?.clone(), cu_num })?;
         let race = Race { chip, problem: gemm_of(weights, 1, [m, n, k]), times: Vec::new() };
-        races.entry((n, k, m, cell("gfx")?.clone())).or_insert(race).times.push((config, number("screened_us")?));
+        let us = number(if cell("final_us")?.is_empty() { "screened_us" } else { "final_us" })?;
+        races.entry((n, k, m, cell("gfx")?.clone())).or_insert(race).times.push((config, us));
     }
     Ok(races.into_values().collect())
 }
@@ -170,12 +172,12 @@ fn a_fit_finds_the_choices_of_the_model_that_made_the_times() {
 fn a_profile_gives_the_timed_streaming_kernels_of_one_format() {
     let kernel = "wgmma_stream_8x64x256_split2_full_pf1_late";
     let profile = format!(
-        "gfx,cu_num,M,N,K,options,kernel,screened_us\n\
-         sm90_h200,132,1,2112,7168,w=bf16,{kernel},8.5\n\
-         sm90_h200,132,1,2112,7168,w=bf16,{kernel},\n\
-         sm90_h200,132,1,2112,7168,w=bf16,cublaslt_0,12.5\n\
-         sm90_h100,132,1,2112,7168,w=bf16,{kernel},10.7\n\
-         sm90_h100,132,1,2112,7168,,{kernel},6.1\n"
+        "gfx,cu_num,M,N,K,options,kernel,final_us,screened_us\n\
+         sm90_h200,132,1,2112,7168,w=bf16,{kernel},8.5,11.2\n\
+         sm90_h200,132,1,2112,7168,w=bf16,{kernel},,\n\
+         sm90_h200,132,1,2112,7168,w=bf16,cublaslt_0,,12.5\n\
+         sm90_h100,132,1,2112,7168,w=bf16,{kernel},,10.7\n\
+         sm90_h100,132,1,2112,7168,,{kernel},,6.1\n"
     );
     let times = |weights| -> Vec<Vec<f64>> {
         races_in(&profile, weights).unwrap().iter().map(|race| race.times.iter().map(|time| time.1).collect()).collect()
