@@ -3,7 +3,7 @@
 Each part writes its own file:
 
   race       OUT.csv            every M, from quantised activations, contestants in turn
-  pair       OUT_pair.csv       M 1-64, from bf16: tilehone against a Triton quantiser and DeepGEMM
+  pair       OUT_pair.csv       M 1-64, from bf16: tilehone against a Triton quantiser and DeepGEMM, and FlashInfer
   sustained  OUT_sustained.csv  M = 4096, each contestant alone, at the clock that it can hold
   host       OUT_host.csv       the host time of a hot eager call at M = 1
 
@@ -22,7 +22,7 @@ from torch import Tensor
 import harness
 import tilehone
 import timing
-from gemm_contestants import CONTESTANTS, QUANTISING, Bind, column_major
+from gemm_contestants import CONTESTANTS, FROM_CODES, QUANTISING, Bind, column_major
 from harness import OURS, Table
 from timing import Call
 
@@ -66,7 +66,7 @@ def rows_of(arguments: argparse.Namespace, shape: tuple[int, int]) -> list[tuple
 
 
 def entrants(part: str, contestants: Sequence[str]) -> list[str]:
-    return [name for name in contestants if part != "pair" or name in QUANTISING]
+    return [name for name in contestants if name in (QUANTISING if part == "pair" else FROM_CODES)]
 
 
 def compile_kernels(name: str, n: int, k: int, rows: Sequence[tuple[str, int]]) -> None:
@@ -149,7 +149,7 @@ def main() -> None:
         tables[part] = Table(out if part == "race" else out.with_stem(f"{out.stem}_{part}"), ["card", *header])
     if "host" in tables:
         with harness.surviving("host time"):
-            host_times(arguments.contestants, lambda row: tables["host"].add([card, *row]))
+            host_times(entrants("host", arguments.contestants), lambda row: tables["host"].add([card, *row]))
 
     bandwidth, rate = timing.ceilings()
     for n, k in shapes:

@@ -7,6 +7,7 @@ call per copy; only those calls are timed. Activations with no scales are bf16, 
 import copy
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 import triton
@@ -111,5 +112,16 @@ def humming(w: Tensor, w_scale: Tensor, copies: int) -> Bind:
     return lambda x, x_scale: [partial(layer, x, input_scale=x_scale) for layer in layers]
 
 
+def flashinfer(w: Tensor, w_scale: Tensor, copies: int) -> Bind:
+    """The kernel that vLLM runs for few tokens, which it quantises itself."""
+    from flashinfer.gemm import fp8_blockscale_gemm_sm90 as multiply
+
+    layers = [(w.clone(), w_scale.clone()) for _ in range(copies)]
+    return lambda x, _: [partial(multiply, x, w, weight_scale=scale, out_dtype=torch.bfloat16) for w, scale in layers]
+
+
 CONTESTANTS = {"tilehone": ours, "cublaslt": cublaslt, "deepgemm": deepgemm, "humming": humming}
-QUANTISING = ("tilehone", "deepgemm")
+FROM_CODES = tuple(CONTESTANTS)
+QUANTISING = ("tilehone", "deepgemm", "flashinfer")
+if find_spec("flashinfer"):
+    CONTESTANTS["flashinfer"] = flashinfer
