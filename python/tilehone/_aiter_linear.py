@@ -88,7 +88,7 @@ def _gemm(
         x_scale = x_scale[..., None] if x_scale.shape == x.shape[:-1] else x_scale
         bias = bias[0] if bias is not None and bias.shape == (1, n) else bias
     name = "bf16" if w_scale is None else "fp8_channel"
-    return linear_into(None, x, x_scale, dense(w, ordinal), w_scale, k, bias, dtype, None, name, False, False)
+    return linear_into(None, x, x_scale, dense(w, ordinal), w_scale, k, bias, dtype, None, name, constant_weights=False)
 
 
 _operator = torch.library.custom_op("tilehone::gemm", _gemm, mutates_args=())

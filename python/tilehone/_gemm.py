@@ -149,6 +149,7 @@ def linear(
     *,
     dtype: torch.dtype | None = None,
     ue8m0_from: int | None = None,
+    gated: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """`x @ w.T + bias`, from `[..., K]` to `[..., N]`, or for a batch from `[..., G, K]` to `[..., G, N]`.
@@ -162,12 +163,26 @@ def linear(
         dtype: The result's. The default is that of a 16-bit `x`, and otherwise bf16. 16-bit weights also give f32.
         ue8m0_from: From this many tokens up, a 16-bit `x` is quantised with scales that are powers of two, as it always
             is for weights that came with E8M0 scales.
+        gated: `x` is 16-bit `[..., 2K]`, a gate and then an up projection, and stands for `silu(gate) * up` in its
+            type. For one matrix of FP8 weights, the launch that quantises `x` works that out.
         out: Where to write the result, which is then returned.
     """
     if not isinstance(packed, PackedLinear):
         raise TypeError(f"operand `packed`: is {type(packed).__name__}, but must come from pack_linear")
     w, w_scale = packed.weight, packed.scale
-    call = (x, x_scale, w, w_scale, packed.in_features, bias, dtype, ue8m0_from, packed.weights, packed.optional)
+    call = (
+        x,
+        x_scale,
+        w,
+        w_scale,
+        packed.in_features,
+        bias,
+        dtype,
+        ue8m0_from,
+        packed.weights,
+        packed.optional,
+        bool(gated),
+    )
     result = _operator(*call) if needs_dispatcher(x, x_scale, bias, w, w_scale, out) else linear_into(out, *call)
     return result if out is None else copy_to(out, result)
 
@@ -184,6 +199,7 @@ def linear_into(
     ue8m0_from: int | None,
     weights: str,
     optional: bool = False,
+    gated: bool = False,
     constant_weights: bool = True,
 ) -> Tensor:
     """Writes to `out` if kernels can, and otherwise to a new tensor. `w` and `w_scale` are a `PackedLinear`'s."""
@@ -194,15 +210,20 @@ def linear_into(
         raise refusal("x_scale", "is missing, but x is already quantised")
     else:
         check("x", x, ordinal, HALVES)
-    shape, stored = x.shape, w.shape
+    shape, stored, columns = x.shape, w.shape, 2 * k if gated else k
     n, batch = stored[-2], 1 if len(stored) == 2 else stored[0]
-    if not shape or shape[-1] != k or (len(stored) == 3 and shape[-2:-1] != (batch,)):
-        raise wrong_shape("x", x, "...", *stored[:-2], k)
+    if not shape or shape[-1] != columns or (len(stored) == 3 and shape[-2:-1] != (batch,)):
+        raise wrong_shape("x", x, "...", *stored[:-2], columns)
+    if gated and x_scale is not None:
+        raise refusal("x", "is already quantised, but gated tokens must be 16-bit")
+    if gated and (w_scale is None or batch > 1):
+        gate, up = x.float().chunk(2, -1)
+        x, gated, columns = (torch.nn.functional.silu(gate) * up).to(x.dtype), False, k
     if bias is not None:
         check("bias", bias, ordinal, FLOATS)
         check_shape("bias", bias, *stored[:-1])
         bias = dense(bias, ordinal)
-    m, dtype = x.numel() // (batch * k), dtype or (x.dtype if x_scale is None else torch.bfloat16)
+    m, dtype = x.numel() // (batch * columns), dtype or (x.dtype if x_scale is None else torch.bfloat16)
     strides = None
     if w_scale is not None:
         out, x = output(out, x, shape, n, dtype, HALVES, ordinal), dense(x, ordinal)
@@ -236,6 +257,7 @@ def linear_into(
         constant_weights,
         ue8m0,
         optional,
+        gated,
     )
     return out
 
@@ -276,9 +298,10 @@ def _checked_linear(
     ue8m0_from: int | None = None,
     weights: str = "fp8",
     optional: bool = False,
+    gated: bool = False,
 ) -> Tensor:
     _check_packed(w, w_scale)
-    return linear_into(None, x, x_scale, w, w_scale, k, bias, dtype, ue8m0_from, weights, optional)
+    return linear_into(None, x, x_scale, w, w_scale, k, bias, dtype, ue8m0_from, weights, optional, gated)
 
 
 def _check_packed(w: Tensor, w_scale: Tensor | None) -> None:

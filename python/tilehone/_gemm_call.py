@@ -57,6 +57,7 @@ def run_gemm(
     constant_weights: bool,
     ue8m0: bool,
     optional: bool = False,
+    gated: bool = False,
 ) -> None:
     """`size` is M, N, K and the batch. Every operand but `x_scale` has been checked, and is dense or has `strides`."""
     if x_scale is None:
@@ -90,5 +91,6 @@ def run_gemm(
         constant_weights,
         ue8m0,
         optional,
+        gated,
     )
     plan.run(stream_of(ordinal), x, x_scale, w, w_scale, bias, out, workspace(x, plan.workspace_bytes))

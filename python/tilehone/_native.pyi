@@ -111,6 +111,7 @@ def plan_gemm(
     constant_weights: bool,
     ue8m0: bool,
     optional: bool,
+    gated: bool,
 ) -> GemmPlan: ...
 def expert_layout(
     device: Device, stream: int, weights: str, sizes: Sequence[int], checkpoint: _Checkpoint

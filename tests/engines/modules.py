@@ -71,8 +71,13 @@ def rerun(llm, modules, stock):
 
     def before(name, tensors):
         note_attention(outputs, name, tensors)
-        for ours, theirs in zip(tensors, inputs[name].pop(0), strict=True):
+        given = inputs[name].pop(0)
+        if name.endswith("down_proj"):
+            # Ours may have been given the gate and the up projection, which stock has already activated.
+            return tuple(given), {}
+        for ours, theirs in zip(tensors, given, strict=True):
             ours.copy_(theirs)
+        return None
 
     def after(name, output):
         outputs[name].append(output.clone())

@@ -166,3 +166,23 @@ def test_a_bad_operand_is_refused_by_name(device):
     for message, call in cases.items():
         with pytest.raises(ValueError, match=re.escape(message)):
             call()
+
+
+@pytest.mark.parametrize(
+    ("weights", "batch"), [("fp8", None), ("fp8", 2), ("fp8_channel", None), ("mxfp8", None), ("bf16", None)]
+)
+def test_gated_tokens_stand_for_silu_of_the_gate_times_up(device, weights, batch):
+    layer, lead = Linear(device, weights=weights, batch=batch), (2, 5, *[batch] * bool(batch))
+    x = tokens(device, *lead, 2 * 384)
+    gate, up = x.float().chunk(2, -1)
+    compiled = torch.compile(tilehone.linear, backend="aot_eager", fullgraph=True)
+    for linear in (tilehone.linear, compiled):
+        layer.check(linear(x, layer.packed, gated=True), (torch.nn.functional.silu(gate) * up).bfloat16())
+    with pytest.raises(ValueError, match=r"`x`: has shape .*384\], but needs .*768\]"):
+        tilehone.linear(x[..., :384], layer.packed, gated=True)
+
+
+def test_gated_tokens_cannot_be_quantised_already(device):
+    codes, scales = tilehone.quantize(tokens(device, 3, 2 * 384), "fp8_1x128")
+    with pytest.raises(ValueError, match="`x`: is already quantised, but gated tokens must be 16-bit"):
+        tilehone.linear(codes, Linear(device).packed, scales, gated=True)

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tilehone_core::{
     Args, Dtype, Error, GemmInput, GemmProblem, GemmSpec, Place, Plan, QuantScheme, Result, Stream, Variant, WHOLE_ROW,
+    reference,
 };
 
 use crate::config::Config;
@@ -69,8 +70,11 @@ impl GemmPlan {
                         self.engine.load_codes(&x[start..][..k], &scale, row);
                     }
                     GemmInput::Values(dtype) => {
-                        values.resize(k, 0.0);
-                        convert::widen(dtype, &x[start * dtype.bytes()..][..k * dtype.bytes()], &mut values);
+                        values.resize(self.spec.x_columns(), 0.0);
+                        convert::widen(dtype, &x[start * dtype.bytes()..][..values.len() * dtype.bytes()], &mut values);
+                        if self.spec.gated {
+                            values = reference::gate(dtype, &values);
+                        }
                         if let Some(scheme) = scheme.filter(|scheme| scheme.group.1 == WHOLE_ROW) {
                             let mut scale = [0; 4];
                             codes.resize(k, 0);

@@ -40,6 +40,7 @@ pub(crate) fn plan_gemm(
     constant_weights: bool,
     ue8m0: bool,
     optional: bool,
+    gated: bool,
 ) -> Result<GemmPlan> {
     let ((m, n, k, batch), strides) = (size, strides.map(<[usize; 2]>::from));
     let layout = if preshuffled { WeightLayout::Preshuffled } else { WeightLayout::Plain };
@@ -49,15 +50,14 @@ pub(crate) fn plan_gemm(
         None => (GemmInput::Quantized { scale_strides: strides.unwrap_or_default() }, None),
     };
     let (out, bias) = (formats::dtype(out)?, bias.map(formats::dtype).transpose()?);
-    let spec = GemmSpec { problem, input, out, bias, constant_weights, ue8m0, x_strides };
+    let spec = GemmSpec { problem, input, out, bias, constant_weights, ue8m0, x_strides, gated };
     let plan =
         device.gemms.get_or_plan(py, (spec, optional), || device.inner.plan_call(&Spec::Gemm(spec), optional))?;
-    let x_bytes = x_strides.zip(m.checked_sub(1));
     Ok(GemmPlan {
         workspace_bytes: plan.workspace_bytes(),
         plan,
         place: device.inner.place(),
-        x_bytes: x_bytes.map(|([token, matrix], last)| 2 * (last * token + (batch - 1) * matrix + k)),
+        x_bytes: x_strides.map(|_| 2 * spec.x_len()),
         x_scale_bytes: spec.x_scale_bytes(),
     })
 }

@@ -29,7 +29,7 @@ def _attach(kinds: tuple[_serving.Kind, ...]) -> None:
     """Importing these modules finds every name that we need, so a failure comes before vLLM is changed."""
     from vllm import envs
 
-    from . import _batched, _choose, _internals, _layers, _linear, _routers, _summary
+    from . import _batched, _choose, _internals, _layers, _linear, _mlps, _routers, _summary
 
     # vLLM keys its compiled graphs on the variables that it knows, so a graph of other kernels is not reused.
     envs.environment_variables.update(
@@ -47,6 +47,7 @@ def _attach(kinds: tuple[_serving.Kind, ...]) -> None:
         _internals.before_modelopt_processing(_linear.restore_mxfp8_kernel)
         _internals.after_absorbing(_batched.absorb)
         _internals.after_loading(_layers.take_unquantised)
+        _internals.after_loading(_mlps.fold_activations)
     if "moe" in kinds:
         _internals.choose_expert_methods(_choose.expert_method)
         _internals.after_loading(_routers.take_all)

@@ -20,6 +20,11 @@ from ._storage import NEEDS_OTHER_KERNELS
 _UE8M0_TOKENS = 32
 
 
+def _is_gated(layer: Any, x: Tensor) -> bool:
+    """Whether an MLP has left its activation to this layer. Other callers may still give it activated tokens."""
+    return getattr(layer, "tilehone_gates", False) and x.shape[-1] == 2 * layer.input_size_per_partition
+
+
 class TilehoneKernel:
     """What the kernels share. vLLM asks each whether it can run a layer, and takes the first that can."""
 
@@ -77,7 +82,8 @@ class TilehoneLinearKernel(TilehoneKernel, BlockLinearKernel):
             return out
         params = self._get_layer_params(layer)
         packed = PackedLinear(params.weight, params.block_scale, params.weight.shape[1])
-        return linear(x, packed, bias=bias, dtype=self.config.out_dtype, ue8m0_from=self.ue8m0_from)
+        dtype, gated = self.config.out_dtype, _is_gated(layer, x)
+        return linear(x, packed, bias=bias, dtype=dtype, ue8m0_from=self.ue8m0_from, gated=gated)
 
     def apply_block_scaled_mm(self, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
         return linear(A, PackedLinear(B, Bs, B.shape[1]), As, dtype=self.config.out_dtype)
@@ -103,7 +109,7 @@ class TilehoneChannelKernel(TilehoneKernel, ChannelLinearKernel):
         # vLLM has transposed the weights, as a view.
         w = self._get_layer_params(layer)[0].t()
         packed = PackedLinear(w, layer.tilehone_scale, w.shape[1], "fp8_channel", self.optional)
-        return linear(x, packed, bias=bias, dtype=self.config.out_dtype)
+        return linear(x, packed, bias=bias, dtype=self.config.out_dtype, gated=_is_gated(layer, x))
 
     def apply_scaled_mm(
         self, *, A: Tensor, B: Tensor, As: Tensor, Bs: Tensor, bias: Tensor | None, **result: Any
@@ -134,7 +140,8 @@ class TilehoneMxfp8Kernel(TilehoneKernel, Mxfp8LinearKernel):
 
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         w = layer.weight if layer.tilehone_weight is None else layer.tilehone_weight
-        return linear(x, PackedLinear(w, layer.tilehone_scale, w.shape[1], "mxfp8", self.optional), bias=bias)
+        packed = PackedLinear(w, layer.tilehone_scale, w.shape[1], "mxfp8", self.optional)
+        return linear(x, packed, bias=bias, gated=_is_gated(layer, x))
 
 
 def restore_mxfp8_kernel(method: Any) -> None:

@@ -178,6 +178,34 @@ fn a_call_waits_for_the_one_that_writes_its_input(layers: Layers) {
 }
 
 #[test]
+fn gated_tokens_are_activated_where_fp8_and_fp8_channel_weights_quantise_them() {
+    let of_weights = |weights| {
+        let sizes = [
+            (0, 128, 128, Bf16),
+            (1, 384, 256, Bf16),
+            (8, 256, 7168, F16),
+            (37, 200, 333, Bf16),
+            (300, 256, 1160, Bf16),
+        ];
+        sizes.map(|(m, n, k, dtype)| {
+            let spec = Layers(weights, 1).linear(m, n, k, dtype);
+            GemmSpec {
+                problem: GemmProblem { n, k, ..spec.problem },
+                gated: true,
+                ue8m0: weights == WeightFormat::Fp8 && m > 32,
+                ..spec
+            }
+        })
+    };
+    check_all([WeightFormat::Fp8, WeightFormat::Fp8Channel].into_iter().flat_map(of_weights).map(Gemm::random), 2);
+    let in_chunks = GemmSpec {
+        gated: true,
+        ..Layers(WeightFormat::Fp8, 1).linear(if on_cpu() { 1301 } else { 9601 }, 128, 7168, Bf16)
+    };
+    check_all([Gemm::random(in_chunks)], 1);
+}
+
+#[test]
 fn bf16_weights_give_f32_results_on_request() {
     let specs = [(1, 384, 7168, 1), (40, 161, 1000, 1), (300, 256, 512, 1), (7, 72, 200, 3)].map(|(m, n, k, batch)| {
         [(Bf16, None), (F16, Some(F32))].map(|(dtype, bias)| GemmSpec {

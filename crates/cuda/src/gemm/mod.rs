@@ -87,7 +87,8 @@ impl Config {
             Self::Cublaslt(_) => Vec::new(),
         };
         for scheme in [false, true].into_iter().filter_map(|ue8m0| problem.token_scheme(ue8m0)) {
-            sources.extend([Dtype::Bf16, Dtype::F16].map(|dtype| quantize::source(scheme, dtype)));
+            let forms = [Dtype::Bf16, Dtype::F16].into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]);
+            sources.extend(forms.map(|(dtype, gated)| quantize::source(scheme, dtype, gated)));
         }
         Ok(sources)
     }

@@ -81,7 +81,7 @@ impl GemmPlan {
         };
         // A batch of FP8 has whole blocks, so its matrices' parts of a token are quantised as one row.
         let quantizer = |(scheme, dtype)| {
-            let kernel = context.function(&quantize::source(scheme, dtype))?.beside_big_kernels()?;
+            let kernel = context.function(&quantize::source(scheme, dtype, spec.gated))?.beside_big_kernels()?;
             Ok((
                 kernel,
                 QuantizeSpec { scheme, dtype, rows: spec.problem.m, columns: spec.problem.batch * spec.problem.k },

@@ -123,7 +123,7 @@ impl Shape {
         // With those warps, two CTAs no longer fit on an SM.
         let one_wave = self.split == 1 || batch * n.div_ceil(self.rows) * self.split <= chip.resident(self.split);
         match spec.input {
-            GemmInput::Values(dtype) if few && one_wave && k.is_multiple_of(BLOCK) => Some(dtype),
+            GemmInput::Values(dtype) if few && one_wave && !spec.gated && k.is_multiple_of(BLOCK) => Some(dtype),
             _ => None,
         }
     }

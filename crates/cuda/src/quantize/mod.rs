@@ -19,7 +19,7 @@ kernel_struct! {
     }
 }
 
-pub fn source(scheme: QuantScheme, dtype: Dtype) -> Source {
+pub fn source(scheme: QuantScheme, dtype: Dtype, gated: bool) -> Source {
     Source::new::<Args>("quantize", include_str!("quantize.cu"))
         .define("ELEMENT", scheme.element as usize)
         .define("SCALE", scheme.scale as usize)
@@ -27,13 +27,14 @@ pub fn source(scheme: QuantScheme, dtype: Dtype) -> Source {
         .define("GROUP_COLUMNS", scheme.group.1)
         .define("UE8M0", scheme.ue8m0)
         .define("IN_TYPE", dtype as usize)
+        .define("GATED", gated)
         .define("HELD_RUNS", HELD_RUNS)
         .define("ROW_THREADS", ROW_THREADS)
 }
 
-/// Every instance of the kernel.
+/// Every instance of the kernel that stands alone.
 pub fn sources() -> impl Iterator<Item = Source> {
-    QuantScheme::all().flat_map(|scheme| Dtype::ALL.map(|dtype| source(scheme, dtype)))
+    QuantScheme::all().flat_map(|scheme| Dtype::ALL.map(|dtype| source(scheme, dtype, false)))
 }
 
 /// Where the quantiser writes.
@@ -73,5 +74,5 @@ pub fn run(context: &'static Context, stream: Stream, spec: &QuantizeSpec, args:
         scales: context.pointer("scales", args.scales.as_mem(), spec.scheme.scale.describe().bytes)?,
         scale_strides: [spec.columns.div_ceil(spec.scheme.group.1), 1],
     };
-    launch(context.function(&source(spec.scheme, spec.dtype))?, stream, spec, x, to)
+    launch(context.function(&source(spec.scheme, spec.dtype, false))?, stream, spec, x, to)
 }

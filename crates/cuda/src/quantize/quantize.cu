@@ -4,6 +4,7 @@
 //
 // Macros   ELEMENT, SCALE, GROUP_ROWS, GROUP_COLUMNS and UE8M0, which describe the scheme; IN_TYPE; and for
 //          whole rows, HELD_RUNS and ROW_THREADS, the most that a CTA has.
+//          GATED, if a row of x is a gate and then an up projection, which stand for silu(gate) * up in IN_TYPE.
 // PDL      The next grid is admitted at once, so that a GEMM can fill its ring with weights meanwhile.
 #include "quantize.cuh"
 
@@ -31,7 +32,15 @@ struct Args {
 
 INLINE void load(Values& v, const Args& args, u32 row, u32 block) {
   const int count = row < args.rows ? args.columns - block * 128 : 0;
-  load_values<IN_TYPE>(v, args.x, u64(row) * args.columns + block * 128, count, args.columns % 4 == 0);
+  const u64 first = u64(row) * args.columns * (1 + GATED) + block * 128;
+  load_values<IN_TYPE>(v, args.x, first, count, args.columns % 4 == 0);
+  if (!GATED) return;
+  Values up;
+  load_values<IN_TYPE>(up, args.x, first + args.columns, count, args.columns % 4 == 0);
+  UNROLLED_FOR (int i = 0; i < 16; i++) {
+    float& gate = v[i / 4][i % 4];
+    gate = unpack_pair(IN_TYPE, pack_pair(IN_TYPE, __fdividef(gate, 1 + __expf(-gate)) * up[i / 4][i % 4], 0)).x;
+  }
 }
 
 // NaN becomes the zero point.

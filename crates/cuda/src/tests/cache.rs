@@ -18,7 +18,7 @@ const CHILD: &str = "TILEHONE_TEST_CACHE_CHILD";
 const PARENT_TEST: &str = "tests::cache::eight_processes_share_an_empty_cache_which_then_serves_without_nvrtc";
 
 fn kernel() -> Source {
-    quantize::source(QuantScheme::FP8_ROWS, Dtype::Bf16)
+    quantize::source(QuantScheme::FP8_ROWS, Dtype::Bf16, false)
 }
 
 fn entries(cache: &Path) -> Vec<std::path::PathBuf> {

@@ -115,6 +115,7 @@ impl GemmSpec {
             constant_weights,
             ue8m0: false,
             x_strides: None,
+            gated: false,
         }
     }
 }

@@ -51,8 +51,7 @@ pub struct Gemm {
 impl Gemm {
     /// A case with these codes, scales and bias, whose tokens hold NaN.
     pub fn on(spec: GemmSpec, w: Guarded, w_scale: Guarded, bias: Option<Guarded>) -> Self {
-        let (GemmProblem { m, k, batch, .. }, [token_stride, matrix_stride]) = (spec.problem, spec.strides());
-        let len = m.checked_sub(1).map_or(0, |last| last * token_stride + (batch - 1) * matrix_stride + k);
+        let len = spec.x_len();
         let (x, x_scale) = match spec.input {
             GemmInput::Values(dtype) => (Guarded::new(len * dtype.bytes()), None),
             GemmInput::Quantized { .. } => (Guarded::new(len), Some(Guarded::new(spec.x_scale_bytes()))),
@@ -127,7 +126,10 @@ impl Gemm {
                 places(rows, batch, self.spec.strides()).flat_map(|start| &all[start..][..k]).copied().collect()
             }
             GemmInput::Values(dtype) => {
-                let values = dtype.decode(&self.x.rows(rows, batch * k * dtype.bytes()));
+                let mut values = dtype.decode(&self.x.rows(rows, batch * self.spec.x_columns() * dtype.bytes()));
+                if self.spec.gated {
+                    values = values.chunks(2 * k).flat_map(|token| reference::gate(dtype, token)).collect();
+                }
                 scheme.map(|scheme| reference::round_trip(scheme, &values, k)).unwrap_or(values)
             }
             GemmInput::Quantized { scale_strides } => {
@@ -162,7 +164,7 @@ fn pack(problem: &GemmProblem, w: Guarded) -> Guarded {
 
 impl fmt::Display for Gemm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let GemmSpec { problem, input, out, bias, constant_weights, ue8m0, x_strides } = self.spec;
+        let GemmSpec { problem, input, out, bias, constant_weights, ue8m0, x_strides, gated } = self.spec;
         write!(f, "{} ", Problem::Gemm(problem))?;
         match input {
             GemmInput::Values(dtype) => write!(f, "x={dtype:?} out={out:?}")?,
@@ -173,6 +175,7 @@ impl fmt::Display for Gemm {
         let flags = [
             (!constant_weights, "unpacked"),
             (ue8m0, "ue8m0"),
+            (gated, "gated"),
             (self.exact, "exact"),
             (!self.note.is_empty(), self.note),
         ];

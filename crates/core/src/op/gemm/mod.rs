@@ -49,6 +49,9 @@ pub struct GemmSpec {
     /// With 16-bit weights, the elements from one token of `x` to the next, and from one matrix's part of it to the next.
     /// `None` if `x` is contiguous.
     pub x_strides: Option<[usize; 2]>,
+    /// Whether each 16-bit token is a gate and then an up projection, of `k` values each, which stand for
+    /// [`reference::gate`] of them. The weights must be quantised, and no batch.
+    pub gated: bool,
 }
 
 /// A GEMM's operands, all row-major.
@@ -85,6 +88,7 @@ impl GemmSpec {
             constant_weights: true,
             ue8m0: false,
             x_strides: None,
+            gated: false,
         }
     }
 
@@ -115,6 +119,9 @@ impl GemmSpec {
                 format!("has strides {strides:?}, which need 16-bit weights, and must be under 2^31"),
             ));
         }
+        if self.gated && !(is_quantized && self.problem.batch == 1 && matches!(self.input, GemmInput::Values(_))) {
+            return Err(Error::operand("x", "is gated, which needs 16-bit tokens and one matrix of FP8 weights"));
+        }
         match self.input {
             GemmInput::Values(dtype) if !is_quantized && ![dtype, Dtype::F32].contains(&self.out) => {
                 Err(Error::operand("out", format!("is {}, but must be {} or f32", self.out.name(), dtype.name())))
@@ -132,7 +139,18 @@ impl GemmSpec {
 
     /// [`GemmSpec::x_strides`], whether or not `x` is contiguous.
     pub fn strides(&self) -> [usize; 2] {
-        self.x_strides.unwrap_or([self.problem.batch * self.problem.k, self.problem.k])
+        self.x_strides.unwrap_or([self.problem.batch * self.x_columns(), self.x_columns()])
+    }
+
+    /// The elements of one matrix's part of a token.
+    pub const fn x_columns(&self) -> usize {
+        if self.gated { 2 * self.problem.k } else { self.problem.k }
+    }
+
+    /// The elements from the first of `x` to the end of its last.
+    pub fn x_len(&self) -> usize {
+        let (GemmProblem { m, batch, .. }, [token_stride, matrix_stride]) = (self.problem, self.strides());
+        m.checked_sub(1).map_or(0, |last| last * token_stride + (batch - 1) * matrix_stride + self.x_columns())
     }
 
     /// Bytes from the first activation scale to the end of the last.
@@ -147,8 +165,7 @@ impl GemmSpec {
 
     /// Checks each operand's place and size.
     pub fn check(&self, args: &GemmArgs<'_>, place: Place, workspace_bytes: usize) -> Result<()> {
-        let (GemmProblem { m, n, k, batch, .. }, [token_stride, matrix_stride]) = (self.problem, self.strides());
-        let x_len = m.checked_sub(1).map_or(0, |last| last * token_stride + (batch - 1) * matrix_stride + k);
+        let (GemmProblem { m, n, batch, .. }, x_len) = (self.problem, self.x_len());
         match (self.input, args.x_scale) {
             (GemmInput::Quantized { .. }, Some(scale)) => {
                 args.x.expect("x", place, x_len)?;

@@ -1,7 +1,7 @@
 //! The matrix product, and the GEMM that is built on it.
 
 use crate::op::quantize::reference::dequantize_row;
-use crate::{Error, Matrix, Place, Result, Scale, Shuffle, WeightLayout};
+use crate::{Dtype, Error, Matrix, Place, Result, Scale, Shuffle, WeightLayout};
 
 /// A function with the contract of [`Harness::product`](crate::Harness::product).
 pub type Product<'a> = &'a dyn Fn(&Matrix<'_>, &[f32]) -> Result<Vec<f32>>;
@@ -37,6 +37,12 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
         sums = std::array::from_fn(|lane| sums[lane] + left[lane] * right[lane]);
     }
     sums.into_iter().chain(left_rest.iter().zip(right_rest).map(|(left, right)| left * right)).sum()
+}
+
+/// `silu(gate) * up`, rounded to `dtype`, for a token that is the one followed by the other.
+pub fn gate(dtype: Dtype, token: &[f32]) -> Vec<f32> {
+    let (gate, up) = token.split_at(token.len() / 2);
+    gate.iter().zip(up).map(|(gate, up)| dtype.round(gate / (1.0 + (-gate).exp()) * up)).collect()
 }
 
 /// A GEMM's f32 result, `[token][n]`, from dequantised tokens `x`, `[token][k]`. `w` may be padded beyond `k`.
