@@ -120,7 +120,7 @@ impl Config {
 
     /// Small tiles of 4-bit weights leave the second GEMM's short items bound by latency, which a second CTA hides.
     pub fn ctas_per_sm(&self, scheme: Scheme) -> usize {
-        let is_small = self.libtype == Libtype::Wgmma && self.tokens <= 32 && scheme.panels.bits() == 4;
+        let is_small = self.libtype == Libtype::Wgmma && self.tokens <= 16 && scheme.panels.bits() == 4;
         // The other loops need more than half of an SM's registers.
         let fits = if scheme.wide() {
             scheme.panels.format != WeightFormat::Mxfp4
