@@ -58,17 +58,22 @@ pub(crate) fn spans<A: PartialEq>(mut starts: Vec<usize>, most: usize, answer: i
     spans
 }
 
-/// Every row of `devices` that could serve `wanted` tokens on `target`, best first, as a step and a position.
+/// Every row of `devices` that could serve `problem` on `target`, best first, as a step and a position.
+///
+/// Optional rows serve only the token counts that they were tuned for. They usually end at a few dozen tokens, and the
+/// kernel of the last would take several times the default's time for thousands.
 fn ranked<'a>(
     devices: &'a [(&Target, &DeviceRows)],
     target: &'a Target,
-    wanted: usize,
+    problem: Problem,
 ) -> impl Iterator<Item = (Step, usize)> {
+    let wanted = problem.tokens();
+    let untuned = move |rows: &'a DeviceRows| rows.untuned(wanted).take_while(move |_| needs_row(&problem));
     let own = devices.iter().filter(move |(device, _)| *device == target);
-    let own = own.flat_map(move |(_, rows)| rows.tuned(wanted).chain(rows.untuned(wanted)));
+    let own = own.flat_map(move |(_, rows)| rows.tuned(wanted).chain(untuned(rows)));
     let others = devices.iter().filter(move |(device, _)| *device != target);
     let tuned = others.clone().flat_map(move |(_, rows)| rows.tuned(wanted));
-    let borrowed = tuned.chain(others.flat_map(move |(_, rows)| rows.untuned(wanted)));
+    let borrowed = tuned.chain(others.flat_map(move |(_, rows)| untuned(rows)));
     own.chain(borrowed.map(|(_, position)| (Step::Borrowed, position)))
 }
 
@@ -79,7 +84,7 @@ impl Tables {
     /// one, so a key's `fallback` row serves when its winner is refused.
     pub fn lookup(&self, target: &Target, problem: &Problem, mut usable: impl FnMut(&Kernel) -> bool) -> Lookup<'_> {
         let mut passed_over = Vec::new();
-        for (step, position) in ranked(&self.devices_like(target, problem), target, problem.tokens()) {
+        for (step, position) in ranked(&self.devices_like(target, problem), target, *problem) {
             let row = self.row(position);
             if usable(&row.kernel) {
                 return Lookup { step, row: Some(row), passed_over };
@@ -115,7 +120,7 @@ impl Tables {
             usable_rows.push((device, rows));
         }
         let devices: Vec<_> = usable_rows.iter().map(|(device, rows)| (*device, rows)).collect();
-        spans(starts, most, |tokens| match ranked(&devices, target, tokens).next() {
+        spans(starts, most, |tokens| match ranked(&devices, target, problem.with_tokens(tokens)).next() {
             Some((step, position)) => (step, Some(self.row(position))),
             None => (Step::Default, None),
         })

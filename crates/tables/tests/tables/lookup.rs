@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use tilehone_core::{Libtype, Problem};
+use tilehone_core::{GemmProblem, Libtype, Problem, Target, WeightFormat, WeightLayout};
 use tilehone_tables::{Family, Step, Tables, Writer};
 
 use crate::support::*;
@@ -36,6 +36,27 @@ fn each_token_count_takes_its_step() {
     }
     let ranges: Vec<_> = tables.rows().map(|row| tables.serves(row)).collect();
     assert_eq!(ranges, [1..=16, 128..=256, 4096..=usize::MAX]);
+}
+
+#[test]
+fn the_rows_of_a_16_bit_layer_leave_more_tokens_to_the_default_on_every_card() {
+    let (tables, h200) = (Tables::built_in(), Target { gfx: "sm90_h200".into(), ..h100() });
+    for (batch, n, k) in [(1, 2112, 7168), (8, 512, 128)] {
+        let of = |m| GemmProblem {
+            weights: WeightFormat::Unquantized,
+            batch,
+            ..GemmProblem::fp8(m, n, k, WeightLayout::Plain)
+        };
+        let step = |target, m| tables.lookup(target, &Problem::Gemm(of(m)), |_| true).step;
+        assert_eq!(
+            [37, 64, 65, 4096].map(|m| step(&h200, m)),
+            [Step::Padded, Step::Exact, Step::Default, Step::Default]
+        );
+        let other = Target { cu_num: 114, ..h200.clone() };
+        assert_eq!([64, 65].map(|m| step(&other, m)), [Step::Borrowed, Step::Default]);
+        let last = tables.spans(&h200, &Problem::Gemm(of(1)), 8192, |_| true).pop().unwrap();
+        assert_eq!((last.tokens, last.answer), (65..=8192, (Step::Default, None)));
+    }
 }
 
 #[test]
