@@ -5,8 +5,8 @@ from collections import Counter
 
 # The first pattern that a kernel's name matches says what it is.
 KINDS = {
-    "tilehone experts": "tilehone_moe",
-    "tilehone linear": "tilehone_",
+    "tilehone experts": "^tilehone_(moe|route)",
+    "tilehone linear": "^tilehone_",
     "attention": "flash(?!infer)|mqa_logits|sparse_mla|[Ii]ndexer|topKPerRow|(persistent|cooperative)_topk|_and_cache",
     "top-k": "topkGating|group(ed)?_topk|_topk_forward|moe_fused_gate|topk_softmax|_router_triton",
     "stock experts": "fused_moe_kernel|vllm::moe::|matmul_ogs|_reduce_grouped|routing|bitmatrix"

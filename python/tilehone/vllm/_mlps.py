@@ -1,5 +1,7 @@
 """Dense MLPs, whose activation moves into the launch that quantises the input of their down projection."""
 
+from typing import Any
+
 from torch.nn import Identity, Module
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.linear import RowParallelLinear
@@ -16,7 +18,7 @@ def fold_activations(model: Module) -> None:
     if engine is None or engine.lora_config is not None:
         return
     for mlp in [module for module in model.modules() if type(module).__name__ in _MLPS]:
-        down = mlp.down_proj
+        down: Any = mlp.down_proj
         is_split = isinstance(down, RowParallelLinear) and down.input_is_parallel
         is_ours = is_split and isinstance(kernel_of(down), TilehoneKernel)
         # The models that vLLM takes from Transformers have their activation inside a wrapper.
