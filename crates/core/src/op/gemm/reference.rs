@@ -1,7 +1,8 @@
 //! The matrix product, and the GEMM that is built on it.
 
+use crate::op::moe::reference::activate;
 use crate::op::quantize::reference::dequantize_row;
-use crate::{Dtype, Error, Matrix, Place, Result, Scale, Shuffle, WeightLayout};
+use crate::{Activation, Dtype, Error, Matrix, Place, Result, Scale, Shuffle, WeightLayout};
 
 /// A function with the contract of [`Harness::product`](crate::Harness::product).
 pub type Product<'a> = &'a dyn Fn(&Matrix<'_>, &[f32]) -> Result<Vec<f32>>;
@@ -42,7 +43,8 @@ fn dot(left: &[f32], right: &[f32]) -> f32 {
 /// `silu(gate) * up`, rounded to `dtype`, for a token that is the one followed by the other.
 pub fn gate(dtype: Dtype, token: &[f32]) -> Vec<f32> {
     let (gate, up) = token.split_at(token.len() / 2);
-    gate.iter().zip(up).map(|(gate, up)| dtype.round(gate / (1.0 + (-gate).exp()) * up)).collect()
+    let silu = |(&gate, &up)| activate(Activation::Silu, f32::INFINITY, [0.0; 2], gate, up);
+    gate.iter().zip(up).map(silu).map(|value| dtype.round(value)).collect()
 }
 
 /// A GEMM's f32 result, `[token][n]`, from dequantised tokens `x`, `[token][k]`. `w` may be padded beyond `k`.
