@@ -27,7 +27,7 @@ fn panel_clocks(config: &Config, scheme: Scheme, rows: f64) -> f64 {
 
 fn cost(chip: Chip, problem: &MoeProblem, config: &Config) -> f64 {
     let scheme = config.scheme(problem, Panels::fastest(problem.weights));
-    let tokens = Workspace::new(chip, problem, scheme, config.tokens, false).chunk_tokens as f64;
+    let tokens = Workspace::new(chip, problem, scheme, config, false).chunk_tokens as f64;
     let shared = usize::from(problem.has_shared_expert());
     let slots = tokens * (problem.topk - shared) as f64;
     let touched = touched(problem, tokens);

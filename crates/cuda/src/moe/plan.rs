@@ -53,6 +53,15 @@ struct Chunk<'a> {
     workspace: Pointer<'a>,
 }
 
+/// Where a GEMM writes.
+enum Output {
+    Intermediate,
+    /// A row for each slot, which a later launch sums or copies.
+    Results,
+    /// The call's own output.
+    Out,
+}
+
 /// One of the two GEMMs.
 struct Gemm {
     kernel: Function,
@@ -60,8 +69,7 @@ struct Gemm {
     matrix: Matrix,
     /// Where in the workspace its tokens lie, and their scales.
     input: [usize; 2],
-    /// Where in the workspace its even and odd slices go, unless it writes the call's output.
-    output: Option<[usize; 2]>,
+    output: Output,
     /// The second GEMM's panels that it ends by pulling into L2.
     fetches: usize,
 }
@@ -92,7 +100,7 @@ impl MoePlan {
         let is_dense = spec.capacity.is_none() && spec.filter == ExpertFilter::None;
         let early_sum_ratio = early_sum_ratio(context.chip, problem, &pair.down, scheme).filter(|_| is_dense);
         let of_rows = MoeProblem { token: spec.rows(), ..*problem };
-        let at = Workspace::new(context.chip, &of_rows, scheme, tile_rows, early_sum_ratio.is_some());
+        let at = Workspace::new(context.chip, &of_rows, scheme, &pair.down, early_sum_ratio.is_some());
         let fetches_between =
             tile_rows <= 16 && scheme.wide() && scheme.decodes() && pair.gate_up.libtype == Libtype::Wgmma;
         let [gate_up, down] = pack::arrange(&spec.layout, panels).0;
@@ -113,7 +121,7 @@ impl MoePlan {
                 geometry: pair.gate_up.geometry(context.chip, problem, scheme),
                 matrix: gate_up,
                 input: [at.tokens, at.token_scales],
-                output: Some([at.intermediate; 2]),
+                output: Output::Intermediate,
                 fetches: if fetches_between { FETCHED_BETWEEN_BYTES / panels.bytes() } else { 0 },
             },
             down: Gemm {
@@ -121,7 +129,7 @@ impl MoePlan {
                 geometry: pair.down.geometry(context.chip, problem, scheme),
                 matrix: down,
                 input: [at.intermediate, at.intermediate_scales],
-                output: sources.combine.is_some().then_some(at.results),
+                output: if sources.combine.is_some() { Output::Results } else { Output::Out },
                 fetches: 0,
             },
             combine: sources.combine.as_ref().map(last).transpose()?,
@@ -226,7 +234,7 @@ impl MoePlan {
         let planes = if self.early_sum_ratio.is_some() { at.slice_tiles.min(tiles.start) } else { 0 };
         let first = tiles.start - planes;
         EarlySum {
-            results: chunk.workspace.at(at.results[first / at.slice_tiles % 2]),
+            results: chunk.workspace.at(at.results_of(first)),
             row_of_slot: chunk.workspace.at(at.row_of_slot),
             weights: if self.gemms_weigh() { Pointer::NULL } else { chunk.topk_weight },
             out: chunk.out.at(2 * first * Panels::ROWS),
@@ -242,7 +250,7 @@ impl MoePlan {
         let (at, base, matrix) = (&self.workspace, chunk.workspace, &gemm.matrix);
         let [panels, factors, bias] = matrix.tile_bytes.map(|bytes| chunk.weights.at(tiles.start * bytes));
         let [tokens, token_scales] = gemm.input.map(|offset| base.at(offset));
-        let (down, parity) = (&self.down.matrix, tiles.start / at.slice_tiles % 2);
+        let down = &self.down.matrix;
         let args = GemmArgs {
             panels: panels.at(matrix.panels),
             factors: factors.at(matrix.factors),
@@ -253,7 +261,11 @@ impl MoePlan {
             tiles: base.at(at.tiles),
             token_of_row: base.at(at.token_of_row),
             weight_of_row: if self.gemms_weigh() { base.at(at.weight_of_row) } else { Pointer::NULL },
-            out: gemm.output.map_or_else(|| chunk.out.at(2 * tiles.start * Panels::ROWS), |both| base.at(both[parity])),
+            out: match gemm.output {
+                Output::Intermediate => base.at(at.intermediate),
+                Output::Results => base.at(at.results_of(tiles.start)),
+                Output::Out => chunk.out.at(2 * tiles.start * Panels::ROWS),
+            },
             out_scales: base.at(at.intermediate_scales),
             partials: base.at(at.partials),
             counters: base.at(at.counters),
@@ -276,7 +288,7 @@ impl MoePlan {
         let Some(kernel) = self.combine else { return Ok(()) };
         let (problem, at) = (&self.spec.problem, &self.workspace);
         let columns = tiles.start * Panels::ROWS..problem.model_dim.min(tiles.end * Panels::ROWS);
-        let results = chunk.workspace.at(at.results[tiles.start / at.slice_tiles % 2]);
+        let results = chunk.workspace.at(at.results_of(tiles.start));
         let out = chunk.out.at(2 * columns.start);
         let (out_chunks, out_pitch) = (columns.len() / 8, problem.model_dim / 8);
         if self.spec.capacity.is_some() {

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use tilehone_core::MoeProblem;
 
+use super::config::Config;
 use super::scheme::Scheme;
 use crate::chip::Chip;
 use crate::formats::Panels;
@@ -51,9 +52,10 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn new(chip: Chip, problem: &MoeProblem, scheme: Scheme, tile_rows: usize, sums_early: bool) -> Self {
+    /// `down` is the second GEMM, which never has fewer CTAs than the first.
+    pub fn new(chip: Chip, problem: &MoeProblem, scheme: Scheme, down: &Config, sums_early: bool) -> Self {
         let [[_, model_blocks], [row_tiles, inter_blocks]] = Panels::counts(problem.model_dim, problem.inter_dim);
-        let block_bytes = scheme.block_bytes();
+        let (block_bytes, tile_rows) = (scheme.block_bytes(), down.tokens);
         let (slices, buffers) = if sums_early { (EARLY_SLICES, 2) } else { (SLICES, 1) };
         let most_tokens = |slice_tiles: usize| {
             let kept_bytes = problem.topk * (inter_blocks * (block_bytes + 4) + 24);
@@ -69,7 +71,8 @@ impl Workspace {
         );
         let (most, result_bytes) = (most_tokens(slice_tiles), slice_tiles * 2 * Panels::ROWS);
         let chunk_tokens = problem.token.div_ceil(problem.token.div_ceil(most).max(1)).max(1);
-        let (slots, parts) = (chunk_tokens * problem.topk, if tile_rows <= 32 { 6 } else { 2 } * chip.sms);
+        let (slots, ctas) = (chunk_tokens * problem.topk, chip.sms * down.ctas_per_sm(scheme));
+        let parts = if tile_rows <= 32 { 3 } else { 2 } * ctas;
 
         let mut regions = Regions::default();
         let (tile_count, counters) = (regions.take(4), regions.take(4 * (parts + MOST_GEMMS)));
@@ -105,6 +108,11 @@ impl Workspace {
             partials,
             bytes: if problem.token == 0 { 0 } else { regions.bytes.max(second.bytes) },
         }
+    }
+
+    /// Where the second GEMM writes the slice that starts at this tile.
+    pub const fn results_of(&self, tile: usize) -> usize {
+        self.results[tile / self.slice_tiles % 2]
     }
 
     pub const fn counter_count(&self) -> usize {

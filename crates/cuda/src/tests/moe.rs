@@ -239,7 +239,7 @@ proptest! {
     #[test]
     fn a_moe_stays_within_2_gb_at_any_token_count(problem in moe_problem(), config in select(fused::REGISTRY.configs.clone()), sums_early: bool) {
         let scheme = config.scheme(&problem, Panels::fastest(problem.weights));
-        let workspace = Workspace::new(chip(), &problem, scheme, config.tokens, sums_early);
+        let workspace = Workspace::new(chip(), &problem, scheme, &config, sums_early);
         prop_assert!(workspace.bytes < 2_000_000_000, "{workspace:?}");
         prop_assert!((1..=problem.token).contains(&workspace.chunk_tokens));
         // A cluster takes two tiles of weights at a time, so every slice of them must be even.
