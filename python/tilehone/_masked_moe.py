@@ -93,7 +93,7 @@ def _run(
     optional: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    check_tokens(x, x_scale, packed, ordinal_of("packed", packed))
+    check_tokens(x, x_scale is not None, packed, ordinal_of("packed", packed))
     out = x.new_empty(x.shape, dtype=dtype)
     options = (activations, activation, swiglu_limit, ue8m0, beta, linear_beta, optional)
     _run_into(out, x, packed, weights, layout, counts, x_scale, expected_rows, *options)
@@ -119,7 +119,7 @@ def _run_into(
 ) -> None:
     ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
     experts, hidden = described.experts, described.model_dim
-    check_tokens(x, x_scale, packed, ordinal)
+    check_tokens(x, x_scale is not None, packed, ordinal)
     if x.dim() != 3 or x.shape[0] != experts or x.shape[2] != hidden:
         raise wrong_shape("x", x, experts, "capacity", hidden)
     check("counts", counts, ordinal, IDS)

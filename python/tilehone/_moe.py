@@ -12,6 +12,7 @@ from . import _native
 from ._devices import device
 from ._expert_filter import IDS, int32, selector
 from ._expert_operands import checked_experts
+from ._forms import once_per_form
 from ._shuffle import refuse_shuffled
 from ._tensors import (
     FLOATS,
@@ -206,13 +207,19 @@ def check_packed(packed: PackedExperts) -> None:
         raise refusal("packed", f"was packed for {packed.device_type} and then moved; pack again on {packed.device}")
 
 
-def check_tokens(x: Tensor, x_scale: Tensor | None, packed: Tensor, ordinal: int) -> None:
+def check_tokens(x: Tensor, has_scales: bool, packed: Tensor, ordinal: int) -> None:
     """Refuses tokens of the wrong type, and packed bytes that are not where kernels can read them."""
     if not is_dense(packed, ordinal):
         raise refusal("packed", "does not hold what pack_experts makes")
-    if x_scale is None and getattr(x, "dtype", None) is FP8:
+    if not has_scales and getattr(x, "dtype", None) is FP8:
         raise refusal("x_scale", "is missing, but x is already quantised")
-    check("x", x, ordinal, HALVES if x_scale is None else _CODES)
+    check("x", x, ordinal, _CODES if has_scales else HALVES)
+
+
+def count_tokens(x: Tensor, hidden: int) -> int:
+    if x.shape[-1:] != (hidden,):
+        raise wrong_shape("x", x, "...", hidden)
+    return x.numel() // hidden
 
 
 def result_type(
@@ -262,6 +269,24 @@ def run(
     return run_into(None, x, packed, weights, layout, *routed, ue8m0, beta, linear_beta, x_scale, dtype, optional)
 
 
+@once_per_form
+def _checked(
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor], weights: str, layout: tuple[int, ...], has_scales: bool
+) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], tuple[int, _native.ExpertLayout, tuple[int, int]]]:
+    """The tensors as kernels read them; and the device, the experts, and the counts of tokens and of their slots."""
+    x, packed, topk_weight, topk_ids = tensors
+    ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
+    check_tokens(x, has_scales, packed, ordinal)
+    check("topk_weight", topk_weight, ordinal, FLOATS)
+    check("topk_ids", topk_ids, ordinal, IDS)
+    tokens, routing = count_tokens(x, described.model_dim), topk_ids.shape
+    if not routing or routing[:-1] not in (x.shape[:-1], (tokens,)):
+        raise wrong_shape("topk_ids", topk_ids, *x.shape[:-1], "topk")
+    check_shape("topk_weight", topk_weight, *routing)
+    readable = (dense(x, ordinal), packed, dense(topk_weight.float(), ordinal), int32(topk_ids, ordinal))
+    return readable, (ordinal, described, (tokens, routing[-1]))
+
+
 def run_into(
     out: Tensor | None,
     x: Tensor,
@@ -284,35 +309,23 @@ def run_into(
     optional: bool,
 ) -> Tensor:
     """Writes to `out` if kernels can, and otherwise to a new tensor."""
-    ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
-    hidden = described.model_dim
-    check_tokens(x, x_scale, packed, ordinal)
-    check("topk_weight", topk_weight, ordinal, FLOATS)
-    check("topk_ids", topk_ids, ordinal, IDS)
-    shape, routing = tuple(x.shape), tuple(topk_ids.shape)
-    if not shape or shape[-1] != hidden:
-        raise wrong_shape("x", x, "...", hidden)
-    tokens = x.numel() // hidden
-    if not routing or routing[:-1] not in (shape[:-1], (tokens,)):
-        raise wrong_shape("topk_ids", topk_ids, *shape[:-1], "topk")
-    check_shape("topk_weight", topk_weight, *routing)
-    if topk_weight.dtype is not torch.float32:
-        topk_weight = topk_weight.float()
-
+    (x, _, topk_weight, topk_ids), (ordinal, described, size) = _checked(
+        (x, packed, topk_weight, topk_ids), weights, tuple(layout), x_scale is not None
+    )
     local = kind = strides = None
     if expert_mask is not None or expert_map is not None:
         local = selector(expert_mask, expert_map, described.experts, ordinal)
         kind = (expert_map is None, local.shape[0])
     if x_scale is not None:
         x_scale = f32_scales("x_scale", x_scale, ordinal)
-        check_shape("x_scale", x_scale, *shape[:-1], blocks(hidden))
-        x_scale = x_scale.reshape(tokens, blocks(hidden))
+        check_shape("x_scale", x_scale, *x.shape[:-1], blocks(described.model_dim))
+        x_scale = x_scale.reshape(size[0], blocks(described.model_dim))
         strides = (x_scale.stride(0), x_scale.stride(1), 0)
     dtype = dtype or x.dtype
     plan = _native.plan_moe(
         device(ordinal),
         described,
-        (tokens, routing[-1]),
+        size,
         HALVES[dtype],
         activations,
         activation,
@@ -326,9 +339,8 @@ def run_into(
         None,
         optional,
     )
-    x, topk_weight, topk_ids = dense(x, ordinal), dense(topk_weight, ordinal), int32(topk_ids, ordinal)
     if out is not None:
-        check_out(out, shape, dtype, x.device)
+        check_out(out, x.shape, dtype, x.device)
     if out is None or not is_dense(out, ordinal):
         out = torch.empty_like(x) if x_scale is None else torch.empty_like(x, dtype=dtype)
     scratch = workspace(x, plan.workspace_bytes)

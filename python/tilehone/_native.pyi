@@ -5,6 +5,7 @@ from pathlib import Path
 from torch import Tensor
 
 BLOCK: int
+GPU_ALIGNMENT: int
 MX_GROUP: int
 INT4_GROUPS: list[int]
 TILE_ROWS: int
@@ -73,6 +74,7 @@ class MoePlan:
 class Router: ...
 
 def main(launcher: Sequence[str], arguments: Sequence[str]) -> int: ...
+def form_of(operands: tuple[object, ...]) -> bytes | None: ...
 def search_beside(folders: Sequence[str]) -> None: ...
 def tune(
     launcher: Sequence[str],

@@ -1,6 +1,7 @@
 """Routing: from a router's logits to each token's experts and their weights."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -74,7 +75,7 @@ def checked_router(
     logits: Tensor,
     padding: Tensor | None,
     bias: Tensor | None,
-    sizes: list[int],
+    sizes: Sequence[int],
     score: str,
     renormalize: bool,
     scale: float,

@@ -8,9 +8,12 @@ from torch import Tensor
 from . import _native
 from ._devices import device
 from ._expert_filter import selector
-from ._moe import Activation, Activations, PackedExperts, betas, check_packed, check_tokens
+from ._forms import once_per_form
+from ._moe import Activation, Activations, PackedExperts, betas, check_packed, check_tokens, count_tokens
 from ._route import Routing, checked_router, fields_of
 from ._tensors import HALVES, copy_to, dense, needs_dispatcher, ordinal_of, stream_of, workspace, wrong_shape
+
+_Tensors = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 def routed_moe(
@@ -59,6 +62,28 @@ def routed_moe(
     return copy_to(out, result)
 
 
+@once_per_form
+def _checked(
+    tensors: _Tensors,
+    weights: str,
+    layout: tuple[int, ...],
+    sizes: tuple[int, ...],
+    score: str,
+    renormalize: bool,
+    scale: float,
+) -> tuple[_Tensors, tuple[int, _native.ExpertLayout, _native.Router, int, int | None]]:
+    """The tensors as kernels read them; and the device, the experts, the router, the count of tokens, and each token's
+    count of logits, if there is a row of them for each.
+    """
+    x, packed, logits, bias, padding = tensors
+    ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
+    check_tokens(x, False, packed, ordinal)
+    tokens = count_tokens(x, described.model_dim)
+    router, logits, bias, padding = checked_router(ordinal, logits, padding, bias, sizes, score, renormalize, scale)
+    scored = logits.shape[-1] if logits.shape[:-1] in ((tokens,), x.shape[:-1]) else None
+    return (dense(x, ordinal), packed, logits, bias, padding), (ordinal, described, router, tokens, scored)
+
+
 def _run(
     x: Tensor,
     packed: Tensor,
@@ -82,21 +107,17 @@ def _run(
     linear_beta: float | None,
     optional: bool,
 ) -> Tensor:
-    ordinal, described = ordinal_of("packed", packed), _native.ExpertLayout(weights, layout)
-    check_tokens(x, None, packed, ordinal)
-    shape, hidden = x.shape, described.model_dim
-    if not shape or shape[-1] != hidden:
-        raise wrong_shape("x", x, "...", hidden)
-    router, logits, bias, padding = checked_router(ordinal, logits, padding, bias, sizes, score, renormalize, scale)
-    tokens, local, kind = x.numel() // hidden, None, None
-    choices = described.experts
+    (x, _, logits, bias, padding), (ordinal, described, router, tokens, scored) = _checked(
+        (x, packed, logits, bias, padding), weights, tuple(layout), tuple(sizes), score, renormalize, scale
+    )
+    choices, local, kind = described.experts, None, None
     if expert_mask is not None or expert_map is not None:
         local = selector(expert_mask, expert_map, described.experts, ordinal)
         kind = (expert_map is None, local.shape[0])
         # A mask may have entries for shared experts after those of the routed ones.
         choices = min(logits.shape[-1], local.shape[0])
-    if logits.shape not in ((tokens, choices), (*shape[:-1], choices)):
-        raise wrong_shape("logits", logits, *shape[:-1], choices)
+    if scored != choices:
+        raise wrong_shape("logits", logits, *x.shape[:-1], choices)
     plan = _native.plan_moe(
         device(ordinal),
         described,
@@ -114,7 +135,6 @@ def _run(
         router,
         optional,
     )
-    x = dense(x, ordinal)
     out = torch.empty_like(x)
     plan.run(stream_of(ordinal), x, padding, packed, bias, logits, local, out, workspace(x, plan.workspace_bytes))
     return out

@@ -18,7 +18,7 @@ FLOATS = {**HALVES, torch.float32: "f32"}
 E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 BLOCK = _native.BLOCK
 MX_GROUP = _native.MX_GROUP
-GPU_ALIGNMENT = 16
+GPU_ALIGNMENT = _native.GPU_ALIGNMENT
 _ON_AMD = torch.version.hip is not None
 
 

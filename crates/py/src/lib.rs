@@ -5,6 +5,7 @@ mod cache;
 mod device;
 mod error;
 mod experts;
+mod form;
 mod formats;
 mod gemm;
 mod moe;
@@ -39,6 +40,8 @@ mod _native {
     #[pymodule_export]
     use super::experts::{ExpertLayout, expert_layout, expert_tensors, pack_experts};
     #[pymodule_export]
+    use super::form::form_of;
+    #[pymodule_export]
     use super::formats::{padded_scales, schemes, shuffle, weight_formats};
     #[pymodule_export]
     use super::gemm::{Folded, GemmPlan, fold, pack_linear, plan_gemm};
@@ -55,6 +58,8 @@ mod _native {
 
     #[pymodule_export]
     const BLOCK: usize = tilehone_core::BLOCK;
+    #[pymodule_export]
+    const GPU_ALIGNMENT: usize = super::form::GPU_ALIGNMENT;
     #[pymodule_export]
     const MX_GROUP: usize = tilehone_core::MX_GROUP;
     #[pymodule_export]
