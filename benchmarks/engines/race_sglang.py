@@ -22,7 +22,7 @@ from statistics import median
 from typing import Any
 
 from breakdown import breakdown
-from loopback import LOOPBACK
+from loopback import LOOPBACK, meeting_in
 from serve import WEB, complete, free_port, wait_for
 
 PREFILL = 8192
@@ -47,11 +47,11 @@ class Server:
         # With its cache's size given, a server takes only the memory that it needs.
         tokens = max(2 * PREFILL, *(batch * (context(batch) + MANY_STEPS + 2 * FEW_STEPS) for batch in batches))
         arguments = (
-            f"--host 127.0.0.1 --port {port} --nccl-port {free_port()} --random-seed 0 --mem-fraction-static 0.99 "
+            f"--host 127.0.0.1 --port {port} --random-seed 0 --mem-fraction-static 0.99 "
             f"--max-total-tokens {tokens} --max-running-requests {max(batches)} --context-length {PREFILL + 256}"
         ).split()
         command = [sys.executable, Path(__file__).with_name("sglang_server.py"), "--model-path", flags.model]
-        variables = LOOPBACK | {"SGLANG_HOST_IP": "127.0.0.1", "TILEHONE_SGLANG": str(int(name == "tilehone"))}
+        variables = LOOPBACK | meeting_in(self.out) | {"TILEHONE_SGLANG": str(int(name == "tilehone"))}
         with (self.out / f"{name}.log").open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *arguments, *extra], env=os.environ | variables, stdout=log, stderr=log, process_group=0

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 
+from listeners import LOOPBACK_ADDRESSES, listening_addresses
+
 ROOT = Path(__file__).resolve().parents[2]
 DEBUG_BUILD = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug" / "tilehone"
 BINARY = Path(os.environ.get("TILEHONE_BIN", DEBUG_BUILD)).resolve()
@@ -62,14 +64,6 @@ def processes(env):
     return found
 
 
-def listening_addresses(env):
-    sockets = set()
-    for descriptor in (fd for process in processes(env) for fd in process.glob("fd/*")):
-        sockets.add(os.path.realpath(descriptor).rpartition("socket:")[2].strip("[]"))
-    lines = [line.split() for name in ("tcp", "tcp6") for line in Path("/proc/net", name).read_text().splitlines()[1:]]
-    return {fields[1].split(":")[0] for fields in lines if fields[3] == "0A" and fields[9] in sockets}
-
-
 def test_a_table_is_complete_although_one_of_two_nodes_is_killed_midway(tmp_path, env):
     shapes = [(m, n) for n in (128, 256, 384, 512) for m in range(1, 11)]
     script = [sys.executable, Path(__file__).with_name("two_nodes.py")]
@@ -94,11 +88,10 @@ def test_a_local_cluster_listens_on_loopback_dies_with_the_tuner_and_is_resumed(
     shapes = [(m, 256) for m in range(1, 9)]
     with start(tmp_path, env, "local", shapes, "--device", "cpu") as tuner:
         wait_for(lambda: tuner.poll() is not None or rows(tmp_path))
-        addresses = listening_addresses(env)
+        addresses = listening_addresses(processes(env))
         commands = b"".join((process / "cmdline").read_bytes() for process in processes(env) if process.exists())
         tuner.kill()
-    loopback = {"0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000"}
-    assert addresses and addresses <= loopback
+    assert addresses and addresses <= LOOPBACK_ADDRESSES
     # The API server is the part of Ray that asks metadata services and reports usage.
     assert b"gcs_server" in commands and b"dashboard/dashboard.py" not in commands
     wait_for(lambda: not processes(env))

@@ -7,7 +7,7 @@ import traceback
 
 import pytest
 import torch
-from serve import free_port
+from loopback import meeting_in
 
 # OpenMP hangs in the fork of a process that has started its threads.
 torch.set_num_threads(1)
@@ -47,7 +47,7 @@ def ranks(tmp_path):
         torch.save(result, tmp_path / f"rank{rank}.pt")
 
     def run(folder, work=lambda _: None, variables=(), before=lambda: None, alone=False, **arguments):
-        variables, arguments["nccl_port"] = {"TILEHONE_SGLANG": "1"} | dict(variables), free_port()
+        variables = {"TILEHONE_SGLANG": "1"} | meeting_in(tmp_path) | dict(variables)
         fork, count = multiprocessing.get_context("fork"), 1 if alone else arguments.get("tp_size", 1)
         common = (folder, work, variables, before, alone, arguments)
         workers = [fork.Process(target=run_rank, args=(rank, *common)) for rank in range(count)]

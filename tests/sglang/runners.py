@@ -5,7 +5,7 @@ from unittest import mock
 
 from loopback import LOOPBACK
 
-os.environ.update(LOOPBACK, SGLANG_HOST_IP="127.0.0.1")
+os.environ.update(LOOPBACK)
 
 from sglang.benchmark import one_batch
 from sglang.srt.model_executor.model_runner import ModelRunner

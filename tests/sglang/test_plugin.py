@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 from blocks import calls
-from loopback import LOOPBACK
+from loopback import LOOPBACK, meeting_in
 
 import checkpoints
+from listeners import LOOPBACK_ADDRESSES, listening_addresses
 
 STRICT = {"TILEHONE_STRICT": "1"}
 
@@ -124,9 +125,15 @@ def test_packed_experts_refuse_new_weights_and_linear_layers_take_them(ranks, qw
     projection.check(out, x)
 
 
+def test_the_ranks_of_these_tests_listen_on_loopback_alone(ranks, tmp_path):
+    checkpoints.qwen(tmp_path, inter=256)
+    for addresses in ranks(tmp_path, lambda _: listening_addresses([Path("/proc/self")]), tp_size=2):
+        assert addresses and addresses <= LOOPBACK_ADDRESSES
+
+
 def test_a_real_engine_generates_on_our_kernels(qwen):
     command = [sys.executable, Path(__file__).with_name("engine.py"), qwen]
-    variables = LOOPBACK | {"SGLANG_HOST_IP": "127.0.0.1", "TILEHONE_SGLANG": "1", "CUDA_VISIBLE_DEVICES": ""}
+    variables = LOOPBACK | meeting_in(qwen) | {"TILEHONE_SGLANG": "1", "CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=900)
     assert "tokens: 3" in done.stdout, done.stderr[-3000:]
     assert "tilehone takes" in done.stderr

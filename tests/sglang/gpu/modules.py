@@ -11,8 +11,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
+from loopback import meeting_in
 from runners import first, load
-from serve import free_port
 from sglang_server import use_lifelike_weights
 
 MODULES = re.compile(r"layers\.\d+\.(mlp|self_attn\.\w+_proj\w*)$")
@@ -34,7 +34,8 @@ def watch_router(module, outputs, stock):
 @torch.no_grad()
 def main(folder, name):
     use_lifelike_weights()
-    runner = load(folder, load_format="dummy", nccl_port=free_port())
+    os.environ.update(meeting_in(folder))
+    runner = load(folder, load_format="dummy")
     saved, outputs = folder / "stock.pt", defaultdict(list)
     while name != "stock" and not saved.exists():
         time.sleep(0.2)
