@@ -12,7 +12,7 @@ from score import GEMM_BANDS, LINEAR_BANDS, MOE_BANDS, OURS, band_of
 
 RESULTS = Path(__file__).parent / "results"
 CARDS = ["h100", "h200"]
-PEERS = {"deepgemm": "DeepGEMM", "humming": "Humming", "cublaslt": "cuBLASLt"}
+PEERS = {"deepgemm": "DeepGEMM", "humming": "Humming", "cublaslt": "cuBLASLt", "flashinfer": "FlashInfer"}
 GEMM_PARTS = {
     "gemm": "GEMM",
     "gemm_pair": "`linear` from bf16",

@@ -64,7 +64,7 @@ fn kimis_config_gives_the_list_of_its_bring_up(shared: &Path) {
     assert_eq!(fs::read_to_string(work.path().join("untuned_fmoe.csv")).unwrap(), fs::read_to_string(list).unwrap());
 }
 
-/// `scripts/retune` tunes these lists, and so decides which deployments the built-in rows cover. The H200 has them.
+/// `scripts/retune` tunes these lists, and so decides which deployments the built-in rows cover.
 #[shared_test]
 fn the_repositorys_lists_hold_the_layouts_that_the_engines_recommend(shared: &Path) {
     let lists = Path::new("../../tables/model_configs");
@@ -79,8 +79,10 @@ fn the_repositorys_lists_hold_the_layouts_that_the_engines_recommend(shared: &Pa
     ] {
         let work = tempdir().unwrap();
         run(shapes(shared, &format!("{deployment} -o")).arg(work.path())).exits(0);
-        let coverage = format!("coverage {deployment} --gfx sm90_h200 --cu-num 132");
-        run(tilehone().current_dir(shared).args(coverage.split(' '))).exits(0);
+        for card in ["sm90_h100", "sm90_h200"] {
+            let coverage = format!("coverage {deployment} --gfx {card} --cu-num 132");
+            run(tilehone().current_dir(shared).args(coverage.split(' '))).exits(0);
+        }
         for entry in fs::read_dir(work.path()).unwrap().map(Result::unwrap) {
             let family = entry.file_name().into_string().unwrap();
             // Expert parallelism leaves the linear layers as they are at TP8.
