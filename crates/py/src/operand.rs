@@ -1,8 +1,8 @@
 //! Tensors as memory.
 //!
-//! The `unsafe` here rests on what the Python package has checked: each tensor is contiguous, or has the strides that its plan was
-//! given, and is on the device of the call, and the stream is torch's current one there. The call's arguments keep the
-//! tensors alive until it returns, and torch's allocator reuses GPU memory only in that stream's order.
+//! The `unsafe` here rests on what the Python package has checked: each tensor is contiguous, or has the strides that
+//! its plan was given, and is on the device of the call, and the stream is torch's current one there. The call's
+//! arguments keep the tensors alive until it returns, and torch's allocator reuses GPU memory only in that stream's order.
 #![allow(unsafe_code)]
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
