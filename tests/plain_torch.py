@@ -53,6 +53,14 @@ def assert_rows_close(got, want, limit):
     assert not wrong, f"{len(wrong)} rows are wrong; row {wrong[0]} by {errors[wrong[0]]:.4f}"
 
 
+def misaligned(t):
+    return torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape)
+
+
+def column_major(t):
+    return t.t().contiguous().t()
+
+
 def same_bits(a, b):
     def raw(t):
         return t.cpu().contiguous().view(torch.uint8)

@@ -7,23 +7,15 @@ import pytest
 import torch
 
 import tilehone
-from plain_torch import Experts, same_bits
+from plain_torch import Experts, column_major, misaligned, same_bits
 from tilehone import _forms
-
-
-def misaligned(t):
-    return t.new_empty(t.numel() + 1)[1:].view_as(t).copy_(t)
-
-
-def transposed(t):
-    return t.t().contiguous().t()
 
 
 def negated(t):
     return torch._neg_view(-t)
 
 
-DISGUISES = [torch.clone, misaligned, transposed, negated]
+DISGUISES = [torch.clone, misaligned, column_major, negated]
 
 
 @pytest.mark.parametrize("routes", [False, True])

@@ -5,20 +5,12 @@ import pytest
 import torch
 
 import tilehone
-from plain_torch import FP8, Linear, same_bits, tokens
+from plain_torch import FP8, Linear, column_major, misaligned, same_bits, tokens
 
 
 @pytest.fixture(scope="module")
 def layer(device):
     return Linear(device)
-
-
-def misaligned(t):
-    return torch.cat([t.flatten()[:1], t.flatten()])[1:].view(t.shape)
-
-
-def column_major(t):
-    return t.t().contiguous().t()
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 256, 384), (33, 200, 576), (130, 77, 100)])
